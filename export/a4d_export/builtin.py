@@ -106,7 +106,9 @@ def _measure_branch(
     for read in track_progress(readers, len(readers), "encoding"):
         pixels, previous = read(), None
         for mode in RESIZE_MODES:
-            view = read_first_view(pixels, Preprocessing(mode, crops=residual is not None, composites=False)).pixels
+            view = read_first_view(
+                pixels, Preprocessing(mode, crops=residual is not None, composites=False, resizer="fixed_point")
+            ).pixels
             if previous is None or not np.array_equal(view, previous):  # a square image is the same in both modes
                 for name, session in sessions.items():
                     features[name].append(np.hstack(session.run(outputs, {"image": view[None]}))[0])

@@ -67,7 +67,11 @@ def vectors(photos, tmp_path_factory):
     for name, content in files.items():
         (directory / name).write_bytes(content)
         for mode in RESIZE_MODES:
-            views = [view for crops in (True, False) for view in read_views(content, Preprocessing(mode, crops, crops))]
+            views = [
+                view
+                for crops in (True, False)
+                for view in read_views(content, Preprocessing(mode, crops, crops, "fixed_point" if crops else "pillow"))
+            ]
             (directory / f"{name}.{mode}").write_bytes(b"".join(view.pixels.tobytes() for view in views))
     return [directory / name for name in files]
 

@@ -1,22 +1,28 @@
 """Resizes a frame of any size to the 224×224 pixels that CLIP takes."""
 
-from collections.abc import Callable, Iterable
 from contextlib import closing
-from functools import partial
+from typing import Literal
 
 import numpy as np
-from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
-from a4d.image.arrays import Pixels, copy_pixels, to_pil_image
+from a4d.image.arrays import Pixels, to_pil_image
+from a4d.image.box import MapStrips, reduce_boxes
 from a4d.image.decode import Source, decode_frames
+from a4d.image.fixed_point import resample_columns
 
 SIZE = 224
 RESIZE_MODES = ("squash", "crop")
-BICUBIC = ResizeOptions(ResizeAlg.convolution(FilterType.catmull_rom), use_alpha=False)
-STRIP_BYTES = 1 << 20  # the resizer copies its input, which is cheap while a strip fits in cache
-STRIP_ALIGNMENT = 32  # in pixels: the resizer is slower on the remainder of a row
-MapStrips = Callable[[Callable[[Pixels], Pixels], list[Pixels]], Iterable[Pixels]]  # `map`, or a thread pool's
+Resizer = Literal["pillow", "fixed_point", "box"]
+
+
+def resize_frame(frame: Pixels, mode: str, resizer: Resizer, map_strips: MapStrips = map) -> Pixels:
+    """Return 224×224×3 pixels, which may be `frame` itself."""
+    if frame.shape[:2] == (SIZE, SIZE):
+        return frame
+    if resizer == "box":
+        return resize_with_boxes(frame, mode, map_strips)
+    return resize_with_pillow(frame, mode) if resizer == "pillow" else resize_in_fixed_point(frame, mode)
 
 
 def plan_resize(width: int, height: int, mode: str, size: int = SIZE) -> tuple[int, int, int, int]:
@@ -34,11 +40,31 @@ def resize_with_pillow(frame: Pixels, mode: str, size: int = SIZE) -> Pixels:
     return np.asarray(scaled.crop((left, top, left + size, top + size)))
 
 
-def resize_with_simd(frame: Pixels, mode: str, map_strips: MapStrips = map) -> Pixels:
-    """Apply the same filter with 16-bit weights, always to the columns first. It is about four times as fast."""
+def resize_in_fixed_point(frame: Pixels, mode: str) -> Pixels:
+    """Apply the same filter with 16-bit weights, always to the columns first, as format 2 does."""
     width, height, left, top = plan_resize(frame.shape[1], frame.shape[0], mode)
-    shortened = _resample_axis(frame, 0, height, map_strips)[top : top + SIZE]
-    return _resample_axis(shortened, 1, width, map_strips)[:, left : left + SIZE]
+    shortened = resample_columns(frame, height, top, SIZE)
+    return resample_columns(shortened.swapaxes(0, 1), width, left, SIZE).swapaxes(0, 1)
+
+
+resize_with_simd = resize_in_fixed_point
+
+
+def plan_boxes(length: int, extent: int) -> tuple[int, int, int]:
+    """Return the start, length and count of the boxes that cover the middle `extent` pixels of an axis."""
+    box_length = max(extent // SIZE, 1)
+    count = extent // box_length
+    return (length - count * box_length) // 2, box_length, count
+
+
+def resize_with_boxes(frame: Pixels, mode: str, map_strips: MapStrips = map) -> Pixels:
+    """Average boxes of pixels until each side is under 448, and then apply Pillow's bicubic filter."""
+    (top, box_height, row_count), (left, box_width, column_count) = (
+        plan_boxes(side, side if mode == "squash" else min(frame.shape[:2])) for side in frame.shape[:2]
+    )
+    covered = frame[top : top + box_height * row_count, left : left + box_width * column_count]
+    reduced = reduce_boxes(covered, box_width, box_height, map_strips)
+    return np.asarray(reduced.resize((SIZE, SIZE), Image.Resampling.BICUBIC))
 
 
 def read_first_frame(source: Source, mode: str = "squash", size: int = SIZE) -> Pixels:
@@ -52,29 +78,3 @@ def compute_pixel_digest(pixels: Pixels) -> str:
     import hashlib  # slow to import, and scoring does not need it
 
     return hashlib.sha256(pixels.tobytes()).hexdigest()[:12]
-
-
-def _resample_axis(pixels: Pixels, axis: int, length: int, map_strips: MapStrips) -> Pixels:
-    """A flipped, transposed or BGR view is resampled in its memory order, which gives the same values."""
-    if pixels.shape[axis] == length:
-        return pixels
-    if flipped := tuple(index for index, stride in enumerate(pixels.strides) if stride < 0):
-        return np.flip(_resample_axis(np.flip(pixels, flipped), axis, length, map_strips), flipped)
-    if pixels.strides[0] < pixels.strides[1]:
-        return _resample_axis(pixels.swapaxes(0, 1), 1 - axis, length, map_strips).swapaxes(0, 1)
-    if pixels.size < 2 * STRIP_BYTES:
-        return _resample_strip(pixels, axis, length)
-    strip_width = STRIP_ALIGNMENT * max(STRIP_BYTES // (3 * STRIP_ALIGNMENT * pixels.shape[axis]), 1)
-    strips = np.split(pixels, range(strip_width, pixels.shape[1 - axis], strip_width), 1 - axis)
-    return np.concatenate(list(map_strips(partial(_resample_strip, axis=axis, length=length), strips)), 1 - axis)
-
-
-def _resample_strip(strip: Pixels, axis: int, length: int) -> Pixels:
-    height, width = strip.shape[:2]
-    if strip.strides[1:] != (3, 1):
-        copy_pixels(strip, strip := np.empty(strip.shape, np.uint8))
-    rows = strip.reshape(height, -1).view(f"V{3 * width}")  # so that tobytes copies a row at a time, not a byte
-    source = ImageData(width, height, PixelType.U8x3, rows.tobytes())
-    height, width = (length, width) if axis == 0 else (height, length)
-    Resizer().resize(source, target := ImageData(width, height, PixelType.U8x3), BICUBIC)
-    return np.frombuffer(target.get_buffer(), np.uint8, height * width * 3).reshape(height, width, 3)

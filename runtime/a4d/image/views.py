@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -12,7 +11,7 @@ from a4d.image.arrays import Pixels, copy_pixels
 from a4d.image.crops import Origin, compute_view_height, copy_crops, list_crop_origins, split_origins
 from a4d.image.decode import Source, decode_frames
 from a4d.image.limits import DEFAULT_ADMISSION, Admission
-from a4d.image.resize import SIZE, MapStrips, resize_with_pillow, resize_with_simd
+from a4d.image.resize import SIZE, MapStrips, Resizer, resize_frame
 
 BACKGROUNDS = ("white", "black")
 BAND_HEIGHT = 128
@@ -20,11 +19,12 @@ BAND_HEIGHT = 128
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a detector file's views are made. Files without crops use Pillow's resizer, as the paper does."""
+    """How a detector file's views are made."""
 
     resize: str
     crops: bool
     composites: bool  # whether a frame with transparency is also viewed over each of BACKGROUNDS
+    resizer: Resizer = "box"
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,12 @@ def read_views(
     source: Source, preprocessing: Preprocessing, admission: Admission = DEFAULT_ADMISSION, map_strips: MapStrips = map
 ) -> Generator[View, None, None]:
     """Yield every view of every frame of `source`. No view shares its memory. Any failure is an `ImageError`."""
-    resize = partial(resize_with_simd, map_strips=map_strips) if preprocessing.crops else resize_with_pillow
     with closing(decode_frames(source, preprocessing.composites, admission)) as frames:
         for frame in frames:
             height, width = frame.shape[:2]
             origins = list_crop_origins(width, height) if preprocessing.crops else []
             for opaque in _remove_alpha(frame):
-                resized = opaque if width == height == SIZE else resize(opaque, preprocessing.resize)
+                resized = resize_frame(opaque, preprocessing.resize, preprocessing.resizer, map_strips)
                 for group in split_origins(origins):
                     pixels = np.empty((compute_view_height(len(group)), SIZE, 3), np.uint8)
                     copy_pixels(resized, pixels[:SIZE])

@@ -74,7 +74,9 @@ class Metadata:
     @property
     def preprocessing(self) -> Preprocessing:
         """How the runtime turns an image into graph inputs."""
-        return Preprocessing(self.resize, self.has_crops, self.has_per_file_rate)
+        return Preprocessing(
+            self.resize, self.has_crops, self.has_per_file_rate, "fixed_point" if self.has_crops else "pillow"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return each value under its stored key."""

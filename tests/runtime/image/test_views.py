@@ -7,8 +7,9 @@ from PIL import Image
 import a4d
 from a4d.image.crops import CROP_SIZE, MAX_VIEW_HEIGHT, list_crop_origins
 from a4d.image.frames import apply_orientation
-from a4d.image.resize import RESIZE_MODES, resize_with_pillow, resize_with_simd
+from a4d.image.resize import RESIZE_MODES, compute_pixel_digest, resize_frame
 from a4d.image.views import Preprocessing, read_views
+from released_inputs import make_sized_inputs
 from support import add_binary_noise, encode_image, hide_noise_in_alpha, load_sample_photo
 
 WITH_CROPS = Preprocessing("squash", crops=True, composites=True)
@@ -38,11 +39,27 @@ def test_crops_are_unresampled_pixels():
 
 
 @pytest.mark.parametrize("mode", RESIZE_MODES)
-@pytest.mark.parametrize("size", [(31, 47), (500, 375), (224, 900), (1920, 1080)])
-def test_simd_resize_differs_from_pillows_only_by_rounding(mode, size):
-    image = load_sample_photo("chelsea", size)
-    errors = np.abs(resize_with_simd(image, mode).astype(int) - resize_with_pillow(image, mode))
-    assert errors.mean() < 0.3 and np.quantile(errors, 0.999) <= 1
+def test_fixed_point_resize_gives_the_released_bytes(mode):
+    expected = {
+        "squash": "81e333f9a99b 9d0984d7f1c2 cc4be0d909a6 3780f4d984fc 6bf23e477ba9 cf8743191ad6",
+        "crop": "a39d5c7d61f1 4c56b9797c50 dacc4535ed3e 7801f1161547 11e9693bd3cd 657f9536d2ab",
+    }
+    digests = [compute_pixel_digest(resize_frame(image, mode, "fixed_point")) for image in make_sized_inputs()]
+    assert digests == expected[mode].split()
+
+
+@pytest.mark.parametrize("mode", RESIZE_MODES)
+@pytest.mark.parametrize("size", [(31, 47), (500, 375), (224, 901), (1923, 1083), (3600, 3590), (3820, 3600)])
+def test_box_resize_is_the_rounded_mean_and_then_pillows_filter(mode, size):
+    image = np.random.default_rng(0).integers(200, 256, (*size[::-1], 3), np.uint8)  # bright, so that sums are large
+    reduced, area = image, 1
+    for side in image.shape[:2]:
+        extent = side if mode == "squash" else min(size)
+        factor = max(extent // 224, 1)
+        covered = reduced[(side - extent // factor * factor) // 2 :][: extent // factor * factor]
+        reduced, area = covered.reshape(-1, factor, *reduced.shape[1:]).sum(1).swapaxes(0, 1), area * factor
+    expected = Image.fromarray(((reduced + area // 2) // area).astype(np.uint8)).resize((224, 224))
+    assert np.array_equal(resize_frame(image, mode, "box"), expected)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -13,7 +13,7 @@ from a4d.backends.onnx_runtime import CpuBackend
 from a4d.explain import explain
 from a4d_calibrate.assemble import save_with_checksum
 from a4d_calibrate.calibration import calibrate
-from released_inputs import make_released_inputs
+from released_inputs import make_released_inputs, make_sized_inputs
 from support import add_binary_noise, assert_usage_error, make_photo_crops, run_cli, run_command
 
 SAVED = Path(__file__).parent / "saved"
@@ -102,11 +102,13 @@ def test_failed_export_leaves_the_previous_file_intact(model, tmp_path, fault):
 def test_released_file_keeps_its_scores(file, photo_directory, tmp_path):
     expected = json.loads(file.with_suffix(".json").read_text())
     with a4d.Detector(file, "cpu") as detector:
-        actual = [[r.score, r.p_value, r.adversarial] for r in detector.score_many(make_released_inputs())]
+        version = detector.metadata.format_version
+        inputs = make_released_inputs() + (make_sized_inputs() if version > 1 else [])
+        actual = [[r.score, r.p_value, r.adversarial] for r in detector.score_many(inputs)]
         assert explain(detector, make_released_inputs()[2]).width > 0
     # FP16 and INT8 kernels round differently on different CPUs.
     assert np.allclose(actual, expected, atol=1e-3 if detector.metadata.precision == "fp32" else 0.03)
-    assert calibrate(file, [photo_directory], tmp_path / "again.onnx").metadata.format_version == 1
+    assert calibrate(file, [photo_directory], tmp_path / "again.onnx").metadata.format_version == version
     assert a4d.Detector(tmp_path / "again.onnx").score(add_binary_noise(make_photo_crops(1)[0])).adversarial
 
 
