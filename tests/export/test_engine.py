@@ -8,6 +8,7 @@ from a4d.backends import cache
 from a4d.backends.gpu import engine_file
 from a4d.backends.gpu.tensorrt_builder import build_plan
 from a4d.backends.gpu.view_graph import FrameLayout, build_view_graph
+from a4d.image.views import Preprocessing
 from a4d_export.engine import compile_engine
 from support import assert_usage_error, run_cli
 
@@ -48,7 +49,7 @@ def test_an_engine_is_tied_to_its_file_and_builder(model, small_photo_directory,
 
 @pytest.mark.parametrize(("gpu", "planar"), [("sm75", False), ("sm89", True)])
 def test_tensorrt_compiles_the_view_graph(gpu, planar):
-    graph = build_view_graph(FrameLayout(1, 1080, 1920, planar, bgr=True), "squash", 1568)
+    graph = build_view_graph(FrameLayout(1, 1080, 1920, planar, bgr=True), Preprocessing("squash", True, True), 1568)
     assert build_plan(engine_file.import_tensorrt(prefer_rtx=True), graph, "views", gpu)
 
 

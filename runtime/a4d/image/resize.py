@@ -50,18 +50,20 @@ def resize_in_fixed_point(frame: Pixels, mode: str) -> Pixels:
 resize_with_simd = resize_in_fixed_point
 
 
-def plan_boxes(length: int, extent: int) -> tuple[int, int, int]:
-    """Return the start, length and count of the boxes that cover the middle `extent` pixels of an axis."""
-    box_length = max(extent // SIZE, 1)
-    count = extent // box_length
-    return (length - count * box_length) // 2, box_length, count
+def plan_boxes(width: int, height: int, mode: str) -> list[tuple[int, int, int]]:
+    """Return the start, length and count of the boxes, vertically and then horizontally. They are centred."""
+    axes = []
+    for side in (height, width):
+        extent = side if mode == "squash" else min(width, height)
+        box_length = max(extent // SIZE, 1)
+        axes.append(((side - extent + extent % box_length) // 2, box_length, extent // box_length))
+    return axes
 
 
 def resize_with_boxes(frame: Pixels, mode: str, map_strips: MapStrips = map) -> Pixels:
     """Average boxes of pixels until each side is under 448, and then apply Pillow's bicubic filter."""
-    (top, box_height, row_count), (left, box_width, column_count) = (
-        plan_boxes(side, side if mode == "squash" else min(frame.shape[:2])) for side in frame.shape[:2]
-    )
+    height, width = frame.shape[:2]
+    (top, box_height, row_count), (left, box_width, column_count) = plan_boxes(width, height, mode)
     covered = frame[top : top + box_height * row_count, left : left + box_width * column_count]
     reduced = reduce_boxes(covered, box_width, box_height, map_strips)
     return np.asarray(reduced.resize((SIZE, SIZE), Image.Resampling.BICUBIC))

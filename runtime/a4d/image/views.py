@@ -46,7 +46,7 @@ def read_views(
         for frame in frames:
             height, width = frame.shape[:2]
             origins = list_crop_origins(width, height) if preprocessing.crops else []
-            for opaque in _remove_alpha(frame):
+            for opaque in remove_alpha(frame):
                 resized = resize_frame(opaque, preprocessing.resize, preprocessing.resizer, map_strips)
                 for group in split_origins(origins):
                     pixels = np.empty((compute_view_height(len(group)), SIZE, 3), np.uint8)
@@ -60,7 +60,7 @@ def read_first_view(source: Source, preprocessing: Preprocessing) -> View:
         return next(views)
 
 
-def _remove_alpha(frame: Pixels) -> Iterator[Pixels]:
+def remove_alpha(frame: Pixels) -> Iterator[Pixels]:
     """Yield the colour channels and then, if any pixel is not opaque, each composite. They share one buffer."""
     if frame.shape[2] == 3:
         yield frame

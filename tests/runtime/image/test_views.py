@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import a4d
+from a4d.backends.gpu.view_graph import FRAMES_NAME, FrameLayout, build_view_graph
+from a4d.backends.onnx_runtime import open_session
 from a4d.image.crops import CROP_SIZE, MAX_VIEW_HEIGHT, list_crop_origins
 from a4d.image.frames import apply_orientation
 from a4d.image.resize import RESIZE_MODES, compute_pixel_digest, resize_frame
@@ -60,6 +62,26 @@ def test_box_resize_is_the_rounded_mean_and_then_pillows_filter(mode, size):
         reduced, area = covered.reshape(-1, factor, *reduced.shape[1:]).sum(1).swapaxes(0, 1), area * factor
     expected = Image.fromarray(((reduced + area // 2) // area).astype(np.uint8)).resize((224, 224))
     assert np.array_equal(resize_frame(image, mode, "box"), expected)
+
+
+@pytest.mark.parametrize("resizer", ["box", "pillow", "fixed_point"])
+@pytest.mark.parametrize(
+    ("mode", "layout"),
+    [
+        ("squash", FrameLayout(2, 451, 683, planar=False, bgr=True)),
+        ("squash", FrameLayout(1, 445, 230, planar=True, bgr=False)),
+        ("crop", FrameLayout(1, 675, 460, planar=True, bgr=True)),
+    ],
+)
+def test_gpu_view_graph_builds_the_same_views(resizer, mode, layout):
+    preprocessing = Preprocessing(mode, True, False, resizer)
+    frames = np.random.default_rng(0).integers(256, size=layout.shape, dtype=np.uint8)
+    (views,) = open_session(build_view_graph(layout, preprocessing, layout.view_height), 1).run(
+        None, {FRAMES_NAME: frames}
+    )
+    expected = [view.pixels for frame in layout.to_rgb_frames(frames) for view in read_views(frame, preprocessing)]
+    errors = np.abs(views.astype(int) - expected)
+    assert errors.max() <= 2 and errors.mean() < (0.02 if resizer == "fixed_point" else 0.001)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

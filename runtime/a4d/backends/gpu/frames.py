@@ -117,7 +117,7 @@ class FramePreprocessor:
 
     def _build_tested_launcher(self, layout: FrameLayout, padded_height: int) -> ViewLauncher:
         shape = (layout.frame_count, padded_height, SIZE, 3)
-        model = build_view_graph(layout, self._preprocessing.resize, padded_height)
+        model = build_view_graph(layout, self._preprocessing, padded_height)
         launch = self._compile_graph(model, layout.shape, shape)
         frames = np.random.default_rng(0).integers(256, size=layout.shape, dtype=np.uint8)
         launch(self._upload_frames(frames), self._views.device)

@@ -8,7 +8,8 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 from a4d.image.crops import compute_view_height, copy_crops, list_crop_origins
-from a4d.image.resize import SIZE, plan_resize
+from a4d.image.resize import SIZE, plan_boxes, plan_resize
+from a4d.image.views import Preprocessing
 from a4d.model.graph import GraphBuilder, make_int64_array, make_model
 
 FRAMES_NAME, VIEWS_NAME = "frames", "views"
@@ -51,7 +52,7 @@ def infer_layout(shape: Sequence[int], strides: Sequence[int], bgr: bool) -> Fra
     return FrameLayout(count, height, width, planar, bgr) if is_contiguous else None
 
 
-def build_view_graph(layout: FrameLayout, resize_mode: str, padded_height: int) -> bytes:
+def build_view_graph(layout: FrameLayout, preprocessing: Preprocessing, padded_height: int) -> bytes:
     """TensorRT has no antialiased Resize, so each pass is a product with the filter's weights.
 
     The products are 1×1 convolutions over the resized axis, since TensorRT-RTX has no FP32 MatMul for sm75.
@@ -70,15 +71,24 @@ def build_view_graph(layout: FrameLayout, resize_mode: str, padded_height: int) 
         return add_node("Clip", add_node("Floor", add_node("Add", product, 0.5)), 0.0, 255.0)
 
     count, height, width, planar, bgr = layout
-    scaled_width, scaled_height, left, top = plan_resize(width, height, resize_mode)
-    levels = add_node("Cast", FRAMES_NAME, to=TensorProto.FLOAT)
-    resized = add_resampling(
-        add_reshape(levels, -1, height, width, 1) if planar else levels, height, scaled_height, top
+    resized = levels = add_node("Cast", FRAMES_NAME, to=TensorProto.FLOAT)
+    mode = preprocessing.resize
+    if preprocessing.resizer == "box":
+        resized, height, width = _add_box_reduction(builder, levels, layout, mode)
+        mode = "squash"
+    scaled_width, scaled_height, left, top = plan_resize(width, height, mode)
+    # The order of the passes changes the rounding. Pillow filters the columns first only if they shrink far more.
+    columns_first = preprocessing.resizer == "fixed_point" or height - scaled_height > max(
+        2 * (width - scaled_width), 0
     )
-    if planar:
-        resized = add_reshape(resized, count, 3, SIZE, width)
-    resized = add_node("Transpose", resized, perm=[0, 3, 2, 1] if planar else [0, 2, 1, 3])  # N×W×224×3
+    if columns_first:
+        resized = add_reshape(resized, -1, height, width, 1) if planar else resized
+        resized = add_resampling(resized, height, scaled_height, top)
+        resized = add_reshape(resized, count, 3, SIZE, width) if planar else resized
+    resized = add_node("Transpose", resized, perm=[0, 3, 2, 1] if planar else [0, 2, 1, 3])  # N×W×H×3
     resized = add_node("Transpose", add_resampling(resized, width, scaled_width, left), perm=[0, 2, 1, 3])
+    if not columns_first:
+        resized = add_resampling(resized, height, scaled_height, top)
     if bgr:
         resized = add_node("Gather", resized, np.array([2, 1, 0], np.int32), axis=3)
     views = add_reshape(resized, count, -1)
@@ -92,6 +102,19 @@ def build_view_graph(layout: FrameLayout, resize_mode: str, padded_height: int) 
     shapes = {FRAMES_NAME: layout.shape, VIEWS_NAME: (count, padded_height, SIZE, 3)}
     source, target = (helper.make_tensor_value_info(name, TensorProto.UINT8, shape) for name, shape in shapes.items())
     return make_model([builder], [source], [target]).SerializeToString()
+
+
+def _add_box_reduction(builder: GraphBuilder, levels: str, layout: FrameLayout, mode: str) -> tuple[str, int, int]:
+    """Return the reduced frames in the same layout, and their height and width."""
+    add_node, ints = builder.add_node, make_int64_array
+    (top, box_height, height), (left, box_width, width) = plan_boxes(layout.width, layout.height, mode)
+    ends, axes = ints(top + box_height * height, left + box_width * width), ints(1, 2) + layout.planar
+    boxes = ints(-1, height, box_height, width, box_width, 1 if layout.planar else 3)
+    covered = add_node("Reshape", add_node("Slice", levels, ints(top, left), ends, axes), boxes)
+    sums, area = add_node("ReduceSum", covered, ints(2, 4)), box_width * box_height
+    # The extra 0.5 keeps an exact quotient from falling just below its integer.
+    means = add_node("Floor", add_node("Div", add_node("Add", sums, area // 2 + 0.5), float(area)))
+    return add_node("Reshape", means, ints(*layout._replace(height=height, width=width).shape)), height, width
 
 
 def _compute_filter_weights(length: int, scaled_length: int, start: int) -> np.ndarray:
