@@ -1,4 +1,4 @@
-"""Draws why an image got its verdict: where the perturbation is, each head's value, and each prompt's share."""
+"""Draws why an image got its verdict: the head that decided, and the evidence that it used."""
 
 import io
 import textwrap
@@ -12,19 +12,20 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from a4d.detector import Detector
-from a4d.heat_map import colourize_excess, compute_excess_map, list_map_outputs
+from a4d.heat_map import colourize_excess, compute_excess_map
 from a4d.image.decode import Source
 from a4d.image.limits import Admission
 from a4d.image.resize import SIZE
 from a4d.image.views import read_views
+from a4d.model.metadata import Metadata
 from a4d.pipeline.scorer import VERDICT_OUTPUTS, LoadedImage
 from a4d.result import Result
 from a4d.storage import derive_file_name, write_atomically
 
 PANEL_SIZE, MARGIN, LINE_HEIGHT = 2 * SIZE, 16, 20
 RED, BLUE, TEXT_COLOUR = (200, 40, 40), (70, 110, 170), (30, 30, 30)
-COLOUR_BAR_TICKS = (-4, 0, 4, 16)  # relative to the threshold
-RANK_QUANTILES = (0.6, 0.8, 0.93)  # of the regions, from which each further tick's colour applies
+COLOUR_BAR_TICKS = (0, 4, 16)  # relative to the threshold
+FLAGGED_REGION_COLOUR = (200, 20, 20, 150)
 
 
 def explain(detector: Detector, image: Source) -> Image.Image:
@@ -35,7 +36,7 @@ def explain(detector: Detector, image: Source) -> Image.Image:
         image: What `Detector.score` takes.
 
     Returns:
-        An RGB figure: the image, a heat map over all of it, each head's value and each prompt's share.
+        An RGB figure: the image, the highest head's evidence beside it, and every head's distance from the threshold.
 
     Raises:
         ImageError: The image is unreadable, or exceeds a limit.
@@ -44,48 +45,66 @@ def explain(detector: Detector, image: Source) -> Image.Image:
     outputs = _infer_outputs(detector, loaded)
     result = (loaded.result or Result(tuple(outputs[name].item() for name in VERDICT_OUTPUTS))).raise_on_error()
     preview = _make_preview(detector, image, loaded)
-    height = preview.height
-
+    order = np.argsort(-outputs["heads"])
+    head = metadata.heads[order[0]]
+    row_count = 1 + len(metadata.prompts) * (head == "paper")
     top, right = 2 * MARGIN + LINE_HEIGHT, PANEL_SIZE + 2 * MARGIN
-    bars_top = top + height + 3 * LINE_HEIGHT + MARGIN
-    row_count = 1 + max(len(metadata.heads), len(metadata.prompts))
-    figure = Image.new("RGB", (2 * PANEL_SIZE + 3 * MARGIN, bars_top + row_count * LINE_HEIGHT + MARGIN), "white")
+    bars_top = top + max(preview.height, row_count * LINE_HEIGHT, 4 * LINE_HEIGHT) + MARGIN
+    height = bars_top + (2 + len(order)) * LINE_HEIGHT + MARGIN
+    figure = Image.new("RGB", (2 * PANEL_SIZE + 3 * MARGIN, height), "white")
     draw = ImageDraw.Draw(figure)
     draw.font = ImageFont.load_default(14)
-    highest_head = metadata.heads[int(outputs["heads"].argmax())]
-    verdict = f"ADVERSARIAL, by the {highest_head} head" if result.adversarial else "Clean"
+    verdict = f"ADVERSARIAL, by the {head} head" if result.adversarial else "Clean"
     heading = f"{verdict}. Score {result.score:.2f}, p-value {result.p_value:.4f}"
     draw.text((MARGIN, MARGIN), heading, RED if result.adversarial else TEXT_COLOUR)
     figure.paste(preview, (MARGIN, top))
-    if metadata.has_residual:
-        figure.paste(_overlay_map(preview, compute_excess_map(metadata, loaded.view, outputs)), (right, top))
-        _draw_colour_bar(figure, draw, (right, top + height + MARGIN), metadata.threshold)
+    if head == "paper":
+        title = "Each prompt's share of the paper head"
+        _draw_bars(draw, (right, top), title, metadata.prompts, outputs["prompt_shares"], result.adversarial)
+    elif head == "consistency":
+        draw.text((right, top), _describe_consistency(metadata, outputs["consistency"].item()), TEXT_COLOUR)
     else:
-        draw.text((right, top), "The paper method has no heat map: it scores the image as a whole.", TEXT_COLOUR)
-    _draw_bars(draw, (MARGIN, bars_top), "Heads: the score is the highest", metadata.heads, outputs["heads"])
-    if metadata.has_clip:
-        title = "Each prompt's share of the paper's score"
-        _draw_bars(draw, (right, bars_top), title, metadata.prompts, outputs["prompt_shares"])
+        excess = _enlarge_map(compute_excess_map(metadata, loaded.view, outputs), preview)
+        figure.paste(_overlay_preview(preview, colourize_excess(excess)), (right, top))
+        _draw_colour_bar(figure, draw, (right, bars_top))
+    labels, excesses = [metadata.heads[index] for index in order], outputs["heads"][order] - metadata.threshold
+    _draw_bars(draw, (MARGIN, bars_top), "Each head minus the threshold", labels, excesses, result.adversarial)
     return figure
 
 
+def compute_heat_map(detector: Detector, image: Source) -> np.ndarray | None:
+    """Return a square map over the whole frame, positive in the flagged regions. The `paper` method has none."""
+    if not detector.metadata.has_residual:
+        return None
+    loaded = detector.load_image(image)
+    return compute_excess_map(detector.metadata, loaded.view, _infer_outputs(detector, loaded))
+
+
 def draw_ranked_heat_map(detector: Detector, image: Source) -> Image.Image:
-    """Shade the regions of a flagged image by their rank, which does not reveal how far they exceed the threshold."""
+    """Shade the flagged regions in one colour, which does not reveal how far they exceed the threshold."""
     loaded = detector.load_image(image)
     outputs, preview = _infer_outputs(detector, loaded), _make_preview(detector, image, loaded)
-    if not (
-        detector.metadata.has_residual and (loaded.result.adversarial if loaded.result else outputs["adversarial"])
-    ):
+    is_flagged = loaded.result.adversarial if loaded.result else outputs["adversarial"]
+    if not (is_flagged and detector.metadata.has_residual):
         return preview
-    excess = compute_excess_map(detector.metadata, loaded.view, outputs)
-    ranks = np.searchsorted(np.quantile(excess, RANK_QUANTILES), excess, "right")
-    return _overlay_map(preview, np.array(COLOUR_BAR_TICKS, np.float32)[ranks])
+    excess = _enlarge_map(compute_excess_map(detector.metadata, loaded.view, outputs), preview)
+    return _overlay_preview(preview, Image.fromarray((excess[..., None] > 0) * np.uint8(FLAGGED_REGION_COLOUR)))
 
 
 def _infer_outputs(detector: Detector, loaded: LoadedImage) -> dict[str, np.ndarray]:
     metadata = detector.metadata
-    names = [*VERDICT_OUTPUTS, "heads", *["prompt_shares"] * metadata.has_clip, *list_map_outputs(metadata)]
+    names = [*VERDICT_OUTPUTS, "heads", *["prompt_shares"] * metadata.has_clip]
+    names += ["residual_map"] * metadata.has_residual + ["consistency"] * ("consistency" in metadata.heads)
     return {name: values[0] for name, values in zip(names, detector.infer_views([loaded.view], names))}
+
+
+def _describe_consistency(metadata: Metadata, consistency: float) -> str:
+    offset, scale = (metadata.head_parameters[key][1] for key in ("offsets", "scales"))
+    return (
+        f"Blurring the image moves CLIP's embedding by {consistency:.3f} (1 - cosine).\n"
+        f"The threshold is at {offset + scale * metadata.threshold:.3f}.\n"
+        "This head scores the image as a whole, so it has no heat map."
+    )
 
 
 def _make_preview(detector: Detector, image: Source, loaded: LoadedImage) -> Image.Image:
@@ -98,31 +117,40 @@ def _make_preview(detector: Detector, image: Source, loaded: LoadedImage) -> Ima
     return Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def _overlay_map(preview: Image.Image, excess: np.ndarray) -> Image.Image:
-    overlay = colourize_excess(np.asarray(Image.fromarray(excess).resize(preview.size, Image.Resampling.BILINEAR)))
+def _enlarge_map(excess: np.ndarray, preview: Image.Image) -> np.ndarray:
+    return np.asarray(Image.fromarray(excess).resize(preview.size, Image.Resampling.BILINEAR))
+
+
+def _overlay_preview(preview: Image.Image, overlay: Image.Image) -> Image.Image:
     return Image.alpha_composite(preview.convert("L").convert("RGBA"), overlay)
 
 
-def write_explanation(detector: Detector, image: Source, name: str, output_directory: Path) -> None:
-    """Save the figure for `image` under a file name derived from `name`."""
+def write_explanation(detector: Detector, image: Source, name: str, output_directory: Path) -> Path:
+    """Save the figure for `image` under a file name derived from `name`, and return its path."""
     explain(detector, image).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-    write_atomically(output_directory / derive_file_name(name, ".png"), buffer.getbuffer())
+    write_atomically(path := output_directory / derive_file_name(name, ".png"), buffer.getbuffer())
+    return path
 
 
-def _draw_colour_bar(figure: Image.Image, draw: ImageDraw.ImageDraw, corner: tuple[int, int], threshold: float) -> None:
+def _draw_colour_bar(figure: Image.Image, draw: ImageDraw.ImageDraw, corner: tuple[int, int]) -> None:
     left, top = corner
-    excess = np.linspace(COLOUR_BAR_TICKS[0] - 1, COLOUR_BAR_TICKS[-1] + 1, PANEL_SIZE)
+    excess = np.linspace(COLOUR_BAR_TICKS[0] - 4, COLOUR_BAR_TICKS[-1] + 1, PANEL_SIZE)
     bar = colourize_excess(np.tile(excess, (12, 1)))
     figure.paste(Image.alpha_composite(Image.new("RGBA", bar.size, "grey"), bar), corner)
     for tick in COLOUR_BAR_TICKS:
         x = left + int(np.searchsorted(excess, tick))
         draw.line((x, top if tick == 0 else top + 12, x, top + 16), TEXT_COLOUR, 2)
-        label = f"threshold {threshold:.1f}" if tick == 0 else f"{threshold + tick:.1f}"
+        label = f"+{tick}" if tick else "flagged"
         draw.text((x, top + 18), label, TEXT_COLOUR, anchor="ma")
 
 
 def _draw_bars(
-    draw: ImageDraw.ImageDraw, corner: tuple[int, int], title: str, labels: Sequence[str], values: np.ndarray
+    draw: ImageDraw.ImageDraw,
+    corner: tuple[int, int],
+    title: str,
+    labels: Sequence[str],
+    values: np.ndarray,
+    is_flagged: bool,
 ) -> None:
     left, top = corner
     draw.text(corner, title, TEXT_COLOUR)
@@ -131,5 +159,5 @@ def _draw_bars(
         y = top + row * LINE_HEIGHT
         draw.text((left, y), textwrap.shorten(label, 44, placeholder="..."), TEXT_COLOUR)
         start, end = sorted((origin, origin + value * scale))
-        draw.rectangle((start, y + 3, end, y + LINE_HEIGHT - 5), RED if value > 0 else BLUE)
+        draw.rectangle((start, y + 3, end, y + LINE_HEIGHT - 5), RED if is_flagged and value > 0 else BLUE)
         draw.text((left + PANEL_SIZE, y), f"{value:+.1f}", TEXT_COLOUR, anchor="ra")

@@ -14,6 +14,7 @@ FORMAT_VERSION = 2
 METHODS = ("paper", "fused", "fast")
 CLIP_METHODS, RESIDUAL_METHODS = ("paper", "fused"), ("fused", "fast")
 PRECISIONS = ("fp32", "fp16", "int8")
+CLIP_HEADS = ("paper", "consistency")
 KEY_PREFIX = "a4d."
 
 
