@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ _suffixes, *_signatures = Path(__file__).with_name("image_types.txt").read_text(
 HEADER_BYTES = 132
 IMAGE_SUFFIXES = frozenset(_suffixes.split())
 IMAGE_SIGNATURES = re.compile("|".join(_signatures).encode())
+URL_PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 
 @dataclass
@@ -35,25 +37,37 @@ def find_images(paths: Iterable[StrPath]) -> Scan:
         The paths, and the number of skipped files.
     """
     scan = Scan()
-    for path in paths:
-        visited: set[str] = set()
-        pending = [(os.fspath(path), True)]
-        while pending:
-            current, is_argument = pending.pop()
-            if os.path.isdir(current):  # noqa: PTH112 - Path("") would be the working directory
-                if (real := os.path.realpath(current)) not in visited:
-                    visited.add(real)
-                    try:
-                        children = sorted((entry.path for entry in os.scandir(current)), reverse=True)
-                    except OSError:
-                        scan.paths.append(current)
-                    else:
-                        pending += [(child, False) for child in children]
-            elif is_argument or _may_be_image(Path(current)):
-                scan.paths.append(current)
+    for argument in map(os.fspath, paths):
+        for path, status in walk_files(argument):
+            if path == argument or status is None or _may_be_image(path, status):
+                scan.paths.append(path)
             else:
                 scan.skipped_count += 1
     return scan
+
+
+def walk_files(root: str) -> Iterator[tuple[str, os.stat_result | None]]:
+    """Yield `root` or, if it is a directory, the files below it in sorted order. Each directory is visited once.
+
+    The status is None for a path that cannot be examined, or a directory that cannot be listed.
+    """
+    visited: set[str] = set()
+    pending = [root]
+    while pending:
+        path = pending.pop()
+        try:
+            status = os.stat(path)  # noqa: PTH116 - Path("") would be the working directory
+            if not stat.S_ISDIR(status.st_mode):
+                yield path, status
+            elif (real_path := os.path.realpath(path)) not in visited:
+                visited.add(real_path)
+                pending += sorted((entry.path for entry in os.scandir(path)), reverse=True)
+        except (OSError, ValueError):
+            yield path, None
+
+
+def is_url(path: StrPath) -> bool:
+    return isinstance(path, str) and URL_PREFIX.match(path) is not None
 
 
 def read_header(path: Path) -> bytes:
@@ -65,13 +79,13 @@ def read_header(path: Path) -> bytes:
     return b""
 
 
-def _may_be_image(path: Path) -> bool:
-    if path.suffix[1:].lower() in IMAGE_SUFFIXES:
+def _may_be_image(path: str, status: os.stat_result) -> bool:
+    if Path(path).suffix[1:].lower() in IMAGE_SUFFIXES:
         return True
+    if not stat.S_ISREG(status.st_mode):
+        return False
     try:
-        if path.exists() and not path.is_file():
-            return False
-        with path.open("rb") as file:
+        with Path(path).open("rb") as file:
             return IMAGE_SIGNATURES.match(file.read(HEADER_BYTES)) is not None
     except OSError:
         return True

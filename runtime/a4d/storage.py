@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from a4d.errors import A4dError, format_error
@@ -40,6 +40,29 @@ def write_atomically(path: StrPath, *parts: bytes | memoryview) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise A4dError(f"{target}: cannot write it: {format_error(error)}") from error
+
+
+@contextmanager
+def create_directory_atomically(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary directory that is renamed to `path` on success. `path` must be new or an empty directory."""
+    import shutil  # slow to import, and scoring does not need it
+
+    target = Path(path).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise A4dError(f"{path}: it exists and is not an empty directory; choose a new output directory")
+    if target.is_mount() or target == Path.cwd():
+        raise A4dError(f"{path}: cannot replace a mount point or the working directory; choose a directory inside it")
+    partial = target.parent / f".a4d-{os.urandom(8).hex()}.partial"
+    partial.mkdir(parents=True)
+    try:
+        with suppress(FileNotFoundError):  # a private directory stays private
+            shutil.copymode(target, partial)
+        yield partial
+        with suppress(FileNotFoundError):  # Windows does not rename over an empty directory
+            target.rmdir()
+        partial.rename(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def check_not_an_input(output: StrPath, inputs: Iterable[StrPath]) -> None:

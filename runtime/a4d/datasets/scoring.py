@@ -1,0 +1,101 @@
+"""Scores files, shards and videos, and yields one row for each image."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import TypeVar
+
+from a4d.datasets.images import NamedImage, read_images
+from a4d.datasets.inputs import InputFile
+from a4d.datasets.rows import Row
+from a4d.detector import Detector
+from a4d.errors import ImageError
+from a4d.result import Result
+from a4d.storage import derive_file_name
+
+T = TypeVar("T")
+MAX_PENDING_BYTES = 256 << 20  # of members that were read and not yet scored
+
+
+def score_files(
+    detector: Detector,
+    files: Iterable[InputFile],
+    frame_step: int = 1,
+    figure_directory: Path | None = None,
+    skip_count: int = 0,
+) -> Iterator[Row]:
+    """Score every image of a data set.
+
+    Args:
+        detector: An open detector.
+        files: What `list_files` returns.
+        frame_step: Score every `frame_step`-th frame of a video.
+        figure_directory: If set, a figure that explains each still image is written there.
+        skip_count: The number of leading rows of the first file to omit, because an earlier scan produced them.
+
+    Returns:
+        The rows, in order. Whatever may hold an image and was not scored gets a row whose result has an `error`.
+
+    Raises:
+        BackendError: Inference failed.
+    """
+    for is_video, group in groupby(files, lambda file: file.is_scored_as_video):
+        if is_video:
+            rows = chain.from_iterable(_score_video(detector, file.path, frame_step) for file in group)
+            yield from _skip_leading(rows, skip_count, lambda row: row.frame is not None)
+        else:
+            images = read_images(group, detector.limits.max_bytes)
+            images = _skip_leading(images, skip_count, lambda image: image.member is not None)
+            for first in images:
+                yield from _score_until_full(detector, chain([first], images), figure_directory)
+        skip_count = 0
+
+
+def _skip_leading(items: Iterator[T], skip_count: int, is_readable: Callable[[T], bool]) -> Iterator[T]:
+    """If the first file now fails before `skip_count` items, its error is kept and no other file loses a row."""
+    for item in islice(items, skip_count):
+        if not is_readable(item):
+            yield item
+            break
+    yield from items
+
+
+def _score_until_full(detector: Detector, images: Iterator[NamedImage], figure_directory: Path | None) -> Iterator[Row]:
+    """`score_many` bounds the number of images that it reads ahead. This returns early to bound their bytes too."""
+    pending: deque[NamedImage] = deque()
+    read_bytes = scored_bytes = 0  # two counters, because `generate_sources` may run on another thread
+
+    def generate_sources() -> Iterator[str | bytes]:
+        nonlocal read_bytes
+        for image in images:
+            pending.append(image)
+            read_bytes += len(image.source)
+            yield image.source
+            if read_bytes - scored_bytes > MAX_PENDING_BYTES:
+                return
+
+    for scored in detector.score_many(generate_sources()):
+        image, figure = pending.popleft(), None
+        scored_bytes += len(image.source)
+        result = scored if image.error is None else Result(error=image.error)
+        if figure_directory and result.error is None:
+            figure = str(_write_figure(detector, image, figure_directory))
+        yield Row(image.path, result, image.member, image.column, image.checksum, figure=figure)
+
+
+def _write_figure(detector: Detector, image: NamedImage, figure_directory: Path) -> Path:
+    from a4d.explain import write_explanation  # slow to import
+
+    # The checksum separates members that have the same name.
+    name = image.path if image.member is None else f"{image.path}/{image.checksum}/{image.column}/{image.member}"
+    write_explanation(detector, image.source, name, figure_directory)
+    return figure_directory / derive_file_name(name, ".png")
+
+
+def _score_video(detector: Detector, path: str, frame_step: int) -> Iterator[Row]:
+    try:
+        for frame in detector.score_video(path, frame_step):
+            yield Row(path, frame.result, frame=frame.index, timestamp=frame.timestamp)
+    except ImageError as error:
+        yield Row(path, Result(error=str(error)))
