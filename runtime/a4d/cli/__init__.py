@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from a4d import __version__
-from a4d.cli import drift, info, score, serve
+from a4d.cli import drift, filter, info, review, score, serve
 from a4d.cli.output_formats import escape_unprintable
 from a4d.errors import A4dError, format_error, format_install_hint
 
@@ -55,7 +55,7 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="a4d", description="Tell whether images carry adversarial perturbations.")
     parser.add_argument("--version", action="version", version=f"a4d {__version__}")
     subcommands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (score, serve, info, drift):
+    for command in (score, review, filter, serve, info, drift):
         command.register_command(subcommands)
     if not arguments or arguments[0] not in subcommands.choices:  # the entry point search would slow every `a4d score`
         from importlib.metadata import entry_points

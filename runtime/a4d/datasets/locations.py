@@ -52,11 +52,7 @@ def open_stream(path: str) -> Iterator[io.BufferedReader]:
     """Open `path` for sequential reading, which takes a single HTTP request."""
     if _is_http(path):
         file_system, name = _resolve_url(path)
-        # fsspec's timeout bounds the whole download, so it is replaced by one for each read.
-        from aiohttp import ClientTimeout
-
-        timeout = ClientTimeout(sock_connect=30, sock_read=300)
-        with file_system.open(name, "rb", block_size=0, timeout=timeout) as file:
+        with file_system.open(name, "rb", block_size=0) as file:
             yield io.BufferedReader(_RemoteStream(file), BUFFER_BYTES)
     else:
         with open_file(path) as file:
@@ -128,6 +124,11 @@ def describe_read_error(error: Exception) -> str:
 def _resolve_url(url: str) -> tuple[Any, str]:
     from fsspec.core import url_to_fs
 
+    if _is_http(url):
+        from aiohttp import ClientTimeout
+
+        # aiohttp's default timeout bounds the whole download, and a shard may stream for hours.
+        return url_to_fs(url, client_kwargs={"timeout": ClientTimeout(sock_connect=30, sock_read=300)})
     return url_to_fs(url, use_listings_cache=False)
 
 

@@ -26,8 +26,8 @@ END_SIGNATURE, END64_SIGNATURE = b"PK\5\6", b"PK\6\6"
 COMMON_FIELDS = "4H3L2H"
 LOCAL_HEADER = struct.Struct(f"<4s2x{COMMON_FIELDS}")
 DIRECTORY_HEADER = struct.Struct(f"<4sxB2x{COMMON_FIELDS}H4x2L")  # also system; comment length, attributes, offset
-END_RECORD = struct.Struct("<12x2L2x")  # the directory's size and offset
-END64_RECORD = struct.Struct("<4s36x2Q20x")  # the same, and then the locator
+END_RECORD = struct.Struct("<10xH2L2x")  # the directory's entry count, size and offset
+END64_RECORD = struct.Struct("<32x3Q20x")  # the same, and then the locator
 MAX_COMMENT_BYTES, ZIP64_MARKER, ZIP64_EXTRA_ID = 0xFFFF, 0xFFFFFFFF, 1
 ENCRYPTED_FLAG, DESCRIPTOR_FLAG = 1, 8
 
@@ -38,7 +38,7 @@ def read_members(path: str, max_bytes: int) -> Generator[Member, None, None]:
             try:
                 if stat.S_ISLNK(info.external_attr >> 16) and classify_name(info.filename) is not Kind.OTHER:
                     member = Member(info.filename, error="not scored: it is a link")
-                elif info.is_dir():
+                elif info.filename.endswith("/") and not info.file_size:
                     member = Member(info.filename)
                 else:
                     read = _open_entry(file, info).read
@@ -80,7 +80,7 @@ def _read_entries(path: str) -> Iterator[ZipInfo]:
         if (directory := _find_directory(file)) is None:
             yield from _recover_entries(file)
             raise BadZipFile("the zip is truncated or corrupt: it has no central directory")
-        start, end, prefix_bytes = directory
+        start, end, entry_count, prefix_bytes = directory
         file.seek(start)
         while file.tell() < end:
             signature, system, *fields, comment_length, attributes, offset = _read_record(file, DIRECTORY_HEADER)
@@ -90,21 +90,24 @@ def _read_entries(path: str) -> Iterator[ZipInfo]:
             info.create_system, info.external_attr, info.comment = system, attributes, file.read(comment_length)
             info.header_offset += prefix_bytes
             yield info
+            entry_count -= 1
+        if entry_count > 0:  # without ZIP64, the count may have overflowed, and so be too low
+            raise BadZipFile("the zip's central directory is corrupt")
 
 
-def _find_directory(file: Any) -> tuple[int, int, int] | None:
-    """Return the central directory's start and end, and the number of bytes that precede the archive."""
+def _find_directory(file: Any) -> tuple[int, int, int, int] | None:
+    """Return the central directory's start, end and entry count, and the number of bytes that precede the archive."""
     tail_start = max(file.seek(0, os.SEEK_END) - MAX_COMMENT_BYTES - END_RECORD.size - END64_RECORD.size, 0)
     file.seek(tail_start)
     tail = file.read()
     if (end := tail.rfind(END_SIGNATURE, 0, max(len(tail) - END_RECORD.size + len(END_SIGNATURE), 0))) < 0:
         return None
-    size, offset = END_RECORD.unpack_from(tail, end)
+    entry_count, size, offset = END_RECORD.unpack_from(tail, end)
     if end >= END64_RECORD.size and tail.startswith(END64_SIGNATURE, end - END64_RECORD.size):
         end -= END64_RECORD.size
-        _, size, offset = END64_RECORD.unpack_from(tail, end)
+        entry_count, size, offset = END64_RECORD.unpack_from(tail, end)
     start = tail_start + end - size
-    return (start, start + size, start - offset) if start >= offset else None
+    return (start, start + size, entry_count, start - offset) if start >= offset else None
 
 
 def _recover_entries(file: Any) -> Iterator[ZipInfo]:

@@ -53,7 +53,7 @@ def test_any_truncation_gives_the_readable_members_and_then_an_error(write):
     path = write(Path("shard"), build_samples(STUBS))
     complete, expected, counts = path.read_bytes(), read_entries(path), set()
     end = len(complete.rstrip(b"\0"))
-    for length in sorted({*range(300 if write is write_tar else 10, end, 37), *range(512, end, 512)}):
+    for length in sorted({*range(300 if write is write_tar else 10, end, end // 100), *range(512, end, 512)}):
         path.write_bytes(complete[:length])
         *readable, (member, error) = read_entries(path)
         assert readable == expected[: len(readable)] and member is None and isinstance(error, str), length

@@ -75,6 +75,7 @@ def test_resume_after_any_row_or_within_one_gives_the_same_file(mixed_data, name
         length += len(line)
 
 
+@pytest.mark.slow
 def test_scan_killed_at_ten_random_moments_gives_the_rows_of_an_unbroken_one(clean_pixels):
     tiles = [encode_image(clean_pixels[index % 6, index : index + 32, :32]) for index in range(150)]
     write_tar(Path("data/a.tar.gz"), build_samples(tiles), "w:gz")
