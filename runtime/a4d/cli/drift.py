@@ -8,11 +8,13 @@ from a4d.cli.options import (
     Subcommands,
     add_command,
     add_detector_arguments,
-    expand_paths,
     open_detector,
     separate_model_argument,
 )
 from a4d.cli.output_formats import escape_unprintable
+from a4d.cli.score import list_input_files
+from a4d.datasets.inputs import count_images
+from a4d.datasets.scoring import score_files
 from a4d.drift import measure_drift, read_p_values
 from a4d.errors import A4dError
 from a4d.model.false_alarm import override_false_alarm
@@ -40,14 +42,15 @@ def run_drift(options: Namespace) -> int:
         if options.false_alarm is not None:
             metadata = override_false_alarm(options.model, metadata, options.false_alarm)
     else:
-        paths, p_values = expand_paths(options.paths), []
+        files, p_values = list_input_files(options.paths), []
         with open_detector(options) as detector:
-            for path, result in zip(paths, track_progress(detector.score_many(paths), len(paths), "scoring")):
-                if result.error is None:
-                    p_values.append(result.p_value)
+            for row in track_progress(score_files(detector, files), count_images(files), "scoring"):
+                if row.result.error is None:
+                    p_values.append(row.result.p_value)
                 else:
-                    print(escape_unprintable(f"skipped {path}: {result.error}"), file=sys.stderr)
-        metadata, skipped_count = detector.metadata, len(paths) - len(p_values)
+                    skipped_count += 1
+                    print(escape_unprintable(f"skipped {row.name}: {row.result.error}"), file=sys.stderr)
+        metadata = detector.metadata
     drift = measure_drift(p_values, metadata)
     print(drift.format_summary())
     return int(drift.drifted or skipped_count > 0)

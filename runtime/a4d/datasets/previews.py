@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
 from a4d.detector import Detector
-from a4d.heat_map import compute_excess_map, list_map_outputs
+from a4d.explain import compute_heat_map
 from a4d.image.arrays import Pixels
 from a4d.image.decode import Source, decode_frames
 from a4d.image.views import remove_alpha
@@ -28,7 +28,7 @@ class Previews:
 def draw_previews(detector: Detector, source: Source) -> Previews:
     pixels = _select_frame(detector, source)
     frame = Image.fromarray(pixels)
-    box = _locate_region(_compute_heat_map(detector, pixels), frame.size)
+    box = _locate_region(compute_heat_map(detector, pixels), frame.size)
     region = frame.crop(box)
     difference = np.asarray(region, np.int16) - np.asarray(
         region.filter(ImageFilter.GaussianBlur(RESIDUAL_BLUR_RADIUS))
@@ -51,14 +51,6 @@ def _select_frame(detector: Detector, source: Source) -> Pixels:
             if (score := detector.score(candidate).score) > best_score:
                 best, best_score = candidate, score
         return best
-
-
-def _compute_heat_map(detector: Detector, pixels: Pixels) -> np.ndarray | None:
-    if not detector.metadata.has_residual:
-        return None
-    view, names = detector.load_image(pixels).view, ["heads", *list_map_outputs(detector.metadata)]
-    outputs = {name: values[0] for name, values in zip(names, detector.infer_views([view], names))}
-    return compute_excess_map(detector.metadata, view, outputs)
 
 
 def _locate_region(heat_map: np.ndarray | None, frame_size: tuple[int, int]) -> tuple[int, int, int, int]:

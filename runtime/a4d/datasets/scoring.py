@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from a4d.datasets.images import NamedImage, read_images
-from a4d.datasets.inputs import InputFile
+from a4d.datasets.inputs import STDIN_PATH, InputFile
 from a4d.datasets.rows import Row
 from a4d.detector import Detector
 from a4d.errors import ImageError
 from a4d.result import Result
-from a4d.storage import derive_file_name
 
 T = TypeVar("T")
 MAX_PENDING_BYTES = 256 << 20  # of members that were read and not yet scored
@@ -40,12 +39,14 @@ def score_files(
     Raises:
         BackendError: Inference failed.
     """
-    for is_video, group in groupby(files, lambda file: file.is_scored_as_video):
+    for (is_video, is_stdin), group in groupby(files, lambda file: (file.is_scored_as_video, file.path == STDIN_PATH)):
         if is_video:
             rows = chain.from_iterable(_score_video(detector, file.path, frame_step) for file in group)
             yield from _skip_leading(rows, skip_count, lambda row: row.frame is not None)
         else:
             images = read_images(group, detector.limits.max_bytes)
+            if is_stdin:  # `score_many` reads on a daemon thread, which must not hold stdin's lock at exit
+                images = iter(list(images))
             images = _skip_leading(images, skip_count, lambda image: image.member is not None)
             for first in images:
                 yield from _score_until_full(detector, chain([first], images), figure_directory)
@@ -89,8 +90,7 @@ def _write_figure(detector: Detector, image: NamedImage, figure_directory: Path)
 
     # The checksum separates members that have the same name.
     name = image.path if image.member is None else f"{image.path}/{image.checksum}/{image.column}/{image.member}"
-    write_explanation(detector, image.source, name, figure_directory)
-    return figure_directory / derive_file_name(name, ".png")
+    return write_explanation(detector, image.source, name, figure_directory)
 
 
 def _score_video(detector: Detector, path: str, frame_step: int) -> Iterator[Row]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from a4d.cli.output_formats import format_csv_line
+from a4d.escaping import format_csv_line
 from a4d.explain import LINE_HEIGHT, MARGIN, PANEL_SIZE, explain
 from a4d.storage import write_atomically
 from support import (
@@ -41,7 +41,9 @@ def test_scan_prints_one_row_per_image_in_order(model, photos, tmp_path):
     assert [row.get("adversarial") for row in rows] == [False, None, False, None, False, True, None, None]
     assert list(rows[0]) == ["path", "status", "score", "p_value", "adversarial"]
     assert list(rows[1]) == ["path", "status", "error"]
-    assert (process.returncode, process.stderr) == (1, "skipped 2 files that are not images\n")
+    skipped, summary = process.stderr.splitlines()
+    assert (process.returncode, skipped) == (1, "skipped 2 files that are not images")
+    assert summary.startswith("images scored: 4, errors: 4, flagged: 1")
 
 
 def test_exit_status(model, photos, tmp_path):
