@@ -7,6 +7,7 @@ from types import ModuleType
 from a4d.detector import Detector
 from a4d.errors import A4dError, BackendError, BackendUnavailableError, DetectorFileError, ImageError, OverloadedError
 from a4d.image.limits import Limits
+from a4d.image.sanitize import sanitize
 from a4d.result import BatchResult, FrameResult, Result
 
 __version__ = "0.2.0"
@@ -26,6 +27,7 @@ __all__ = [
     "Limits",
     "OverloadedError",
     "Result",
+    "sanitize",
 ]
 _LAZY_MODULES = ("drift", "explain", "scan", "torch", "art")
 

@@ -1,12 +1,14 @@
 """The logger and the exception types. Each message is one line that names the cause and any remedy."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("a4d")
 
 
 class A4dError(Exception):
-    """The base class of every error that a4d raises deliberately."""
+    """The base class of a4d's own exceptions. An invalid argument raises the built-in `ValueError` instead."""
 
 
 class ImageError(A4dError):
@@ -27,6 +29,20 @@ class BackendUnavailableError(BackendError):
 
 class OverloadedError(A4dError):
     """The queue of `score_async` already holds `max_queue` images."""
+
+
+@contextmanager
+def translate_memory_error() -> Iterator[None]:
+    """Fail only the image that needs the memory, so that a scan continues with the next."""
+    try:
+        yield
+    except MemoryError:
+        raise ImageError("not enough memory to score it; use fewer threads, or a smaller image") from None
+
+
+def detach_image_error(error: BaseException) -> BaseException:
+    """Return an `ImageError` without its traceback, which would keep the decoded image alive."""
+    return ImageError(str(error)) if isinstance(error, ImageError) else error
 
 
 def format_error(error: BaseException) -> str:

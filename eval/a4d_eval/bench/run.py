@@ -106,7 +106,6 @@ def _benchmark_files(
     detectors: dict[str, Detector], peers: "Peers | None", files: list[str], settings: Settings
 ) -> list[Row]:
     def scan_files(detector: Detector, paths: list[str]) -> None:
-        detector.batch_size = batch
         list(detector.score_many(paths))
 
     batch = max(settings.batches)
@@ -138,12 +137,18 @@ def _benchmark_inference(
 
 def _open_detectors(model: Path, backend: str | None, settings: Settings) -> list[Detector]:
     if backend:
-        return [Detector(model, backend, settings.threads, device=settings.device)]
+        return [Detector(model, backend, settings.threads, device=settings.device, batch_size=max(settings.batches))]
     opened = []
     for name in BACKENDS:
         try:
             opened.append(
-                Detector(model, name, settings.threads, device=settings.device if name in GPU_BACKENDS else None)
+                Detector(
+                    model,
+                    name,
+                    settings.threads,
+                    device=settings.device if name in GPU_BACKENDS else None,
+                    batch_size=max(settings.batches),
+                )
             )
         except BackendError as error:
             if name == "cpu":

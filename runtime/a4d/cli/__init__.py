@@ -1,6 +1,7 @@
 """The `a4d` command."""
 
 import argparse
+import importlib
 import io
 import logging
 import os
@@ -9,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from a4d import __version__
-from a4d.cli import drift, filter, info, review, score, serve
 from a4d.cli.output_formats import escape_unprintable
 from a4d.errors import A4dError, format_error, format_install_hint
 
 EXIT_USAGE_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 2, 130, 141
+COMMANDS = ("score", "sanitize", "review", "filter", "serve", "info", "drift")  # each is a module of this package
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,9 +56,11 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="a4d", description="Tell whether images carry adversarial perturbations.")
     parser.add_argument("--version", action="version", version=f"a4d {__version__}")
     subcommands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (score, review, filter, serve, info, drift):
-        command.register_command(subcommands)
-    if not arguments or arguments[0] not in subcommands.choices:  # the entry point search would slow every `a4d score`
+    # Importing only the named command's module keeps the start-up short.
+    named = [name for name in COMMANDS if name in arguments[:1]]
+    for name in named or COMMANDS:
+        importlib.import_module(f"{__name__}.{name}").register_command(subcommands)
+    if not named:
         from importlib.metadata import entry_points
 
         for entry in entry_points(group="a4d.commands"):

@@ -1,14 +1,13 @@
 """Converts the frames of an open Pillow image to upright 8-bit arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
 from a4d.errors import ImageError
 from a4d.image.arrays import Pixels
-from a4d.image.frame_sizes import read_frame_sizes
-from a4d.image.limits import Admission
 from a4d.image.metadata import ORIENTATION_TAG, read_orientation
 from a4d.image.truncation import load_untruncated
 
@@ -19,18 +18,23 @@ FLIPPED_AXES = {2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (0,), 7: (0, 1), 8: (1,)}
 BAND_PIXELS = 1 << 18
 
 
+@dataclass(frozen=True)
+class DecodeOptions:
+    keep_alpha: bool = False
+    include_clipped: bool = False
+
+
 def iterate_frames(
-    image: Image.Image, keep_alpha: bool, admission: Admission, orientation: int | None = None
-) -> Iterator[Pixels]:
+    image: Image.Image, frame_count: int, options: DecodeOptions, orientation: int | None = None
+) -> Generator[Pixels, None, None]:
     """Yield each frame. Without `orientation`, the image's own metadata gives it."""
-    sizes = read_frame_sizes(image, admission.limits.max_frames)
-    with admission.reserve_frames(sizes):
-        for index in range(len(sizes)):
-            if len(sizes) > 1:
-                image.seek(index)
-            load_untruncated(image)
-            mode = "RGBA" if keep_alpha and image.has_transparency_data else "RGB"
-            pixels = _copy_to_array(_convert_to_8bit(image), mode)
+    for index in range(frame_count):
+        if frame_count > 1:
+            image.seek(index)
+        load_untruncated(image)
+        mode = "RGBA" if options.keep_alpha and image.has_transparency_data else "RGB"
+        for converted in _convert_to_8bit(image, options.include_clipped):
+            pixels = _copy_to_array(converted, mode)
             yield apply_orientation(pixels, _read_image_orientation(image) if orientation is None else orientation)
 
 
@@ -60,18 +64,23 @@ def _copy_to_array(image: Image.Image, mode: str) -> Pixels:
     return pixels
 
 
-def _convert_to_8bit(image: Image.Image) -> Image.Image:
-    """Pillow scales 16-bit colour images itself, but would clip 16-bit grey ones."""
+def _convert_to_8bit(image: Image.Image, include_clipped: bool) -> Iterator[Image.Image]:
+    """Pillow scales 16-bit colour images itself. Viewers scale 16-bit grey ones too, but `convert` clips them."""
     tiff_tags = getattr(image, "tag_v2", {})
     if image.mode in ("I", "F") or SIGNED in tiff_tags.get(SAMPLE_FORMAT_TAG, ()):
         raise ImageError("its 32-bit or signed pixels have no stated range; save it with 8 or 16 bits")
     if not image.mode.startswith("I;16"):
-        return image
+        yield image
+        return
     max_value = 2 ** tiff_tags.get(BITS_TAG, (16,))[0] - 1
     levels = np.rint(np.arange(65536) * 255 / max_value).clip(0, 255).astype(np.uint8)
     if tiff_tags.get(PHOTOMETRIC_TAG) == 0:  # zero is white
         levels = 255 - levels
-    samples = np.asarray(image)
-    if (transparent := image.info.get("transparency")) is None:
-        return Image.fromarray(levels[samples])
-    return Image.fromarray(np.dstack([levels[samples], np.uint8(255) * (samples != transparent)]))
+    samples, tables = np.asarray(image), [levels]
+    if include_clipped and samples.min() < 255:  # otherwise the clipped frame is plain white
+        tables.append(np.arange(65536).clip(0, 255).astype(np.uint8))
+    for table in tables:
+        if (transparent := image.info.get("transparency")) is None:
+            yield Image.fromarray(table[samples])
+        else:
+            yield Image.fromarray(np.dstack([table[samples], np.uint8(255) * (samples != transparent)]))

@@ -4,9 +4,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 
 from a4d.errors import ImageError
-from a4d.fork import register_for_fork
+from a4d.fork import ProcessLocal
 
 Size = tuple[int, int]  # width, height
 # An image within all three bounds is cheap: it takes tens of milliseconds, and never waits for an expensive one.
@@ -23,6 +24,7 @@ class Limits:
         max_frames: The frames or pages in one file.
         max_total_pixels: The pixels in all frames together.
         max_aspect_ratio: The longer side divided by the shorter.
+        max_pdf_seconds: The time that PDFium may take to parse and render one PDF.
 
     Raises:
         ValueError: A limit is below 1.
@@ -33,6 +35,7 @@ class Limits:
     max_frames: int = 1_000
     max_total_pixels: int = 1_000_000_000
     max_aspect_ratio: int = 200
+    max_pdf_seconds: int = 60
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -40,20 +43,11 @@ class Limits:
                 raise ValueError(f"{name}={value} must be at least 1")
 
 
-class ExpensiveImageError(Exception):
-    """The image is within the limits, but the `Admission` takes cheap images only."""
-
-
 class PixelBudget:
     """A counting semaphore of pixels: a decode blocks until concurrent decodes have released enough of them."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.reset_after_fork()
-        register_for_fork(self)
-
-    def reset_after_fork(self) -> None:
-        self._available = self._capacity
+        self._available = capacity
         self._queue_lock, self._released = threading.Lock(), threading.Condition()
 
     @contextmanager
@@ -73,15 +67,12 @@ class PixelBudget:
 class Admission:
     """Decides from an image's header whether it is decoded now, later or never."""
 
-    def __init__(self, limits: Limits, cheap_only: bool = False) -> None:
-        self.limits, self._cheap_only = limits, cheap_only
-        self._budget = PixelBudget(limits.max_pixels)
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self._budget = limits, ProcessLocal(partial(PixelBudget, limits.max_pixels))
 
     def check_bytes(self, count: int) -> None:
         if count > self.limits.max_bytes:
             raise ImageError(f"file size {count} exceeds the limit max_bytes={self.limits.max_bytes}")
-        if self._cheap_only and count > MAX_CHEAP_BYTES:
-            raise ExpensiveImageError
 
     def check_frames(self, sizes: Sequence[Size]) -> None:
         limits = self.limits
@@ -99,14 +90,12 @@ class Admission:
         total = sum(width * height for width, height in sizes)
         if total > limits.max_total_pixels:
             raise ImageError(f"the frames together exceed the limit max_total_pixels={limits.max_total_pixels}")
-        if self._cheap_only and (total > MAX_CHEAP_PIXELS or len(sizes) > MAX_CHEAP_FRAMES):
-            raise ExpensiveImageError
 
     def reserve_frames(self, sizes: Sequence[Size]) -> AbstractContextManager[None]:
         """Check `sizes`, and return a context that holds the largest frame's share of the pixel budget."""
         self.check_frames(sizes)
         largest = max(width * height for width, height in sizes)
-        return self._budget.reserve(largest) if largest > MAX_CHEAP_PIXELS else nullcontext()
+        return self._budget.get().reserve(largest) if largest > MAX_CHEAP_PIXELS else nullcontext()
 
 
 DEFAULT_ADMISSION = Admission(Limits())

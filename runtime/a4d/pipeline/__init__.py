@@ -1,1 +1,1 @@
-"""Concurrency between decoding and inference: prefetching and request batching."""
+"""From an image to its result: the executors, reading ahead, and scoring views."""

@@ -1,88 +1,96 @@
-"""Loads images ahead of inference: in order, and in bounded memory."""
+"""Keeps a bounded number of images in progress, and yields their outcomes in order."""
 
-import os
-import time
+import contextvars
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
-import numpy as np
+from a4d.errors import ImageError, detach_image_error, translate_memory_error
+from a4d.image.sources import Source, mark_borrowed
 
-from a4d.errors import ImageError
-from a4d.image.decode import Source
+Outcome = TypeVar("Outcome")
+# An iterator that takes longer to yield is a live source. A faster one never runs at the same time as its consumer.
+LIVE_SOURCE_SECONDS = 0.01
 
-Loaded = TypeVar("Loaded")
-MAX_BATCH_DELAY_SECONDS = 0.01
+
+def collect_in_order(
+    futures: Iterator[Future[Outcome]], window: int, may_block: bool = False
+) -> Generator[Outcome | ImageError, None, None]:
+    """Yield each future's result or `ImageError`, while advancing `futures` at most `window` items ahead.
+
+    With `may_block`, another thread advances `futures`, so that no outcome waits for a later item. If `futures` raises,
+    the earlier outcomes are yielded first.
+    """
+    requests: SimpleQueue[Future[Any] | None] = SimpleQueue()
+    pending: deque[Future[Future[Outcome] | None]] = deque()
+
+    def advance(request: Future[Any]) -> None:
+        if request.set_running_or_notify_cancel():
+            _resolve_future(request, next, futures, None)
+
+    def serve_requests() -> None:
+        while request := requests.get():
+            advance(request)
+
+    def request_item() -> None:
+        pending.append(request := Future())
+        (requests.put if may_block else advance)(request)
+
+    if may_block:  # A daemon, since the iterator may never return.
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=[serve_requests], name="a4d-source", daemon=True).start()
+    try:
+        for _ in range(window):
+            request_item()
+        is_live = False
+        while future := pending[0].result():
+            error = future.exception()
+            pending.popleft()
+            if pending and not pending[-1].done():
+                is_live = bool(wait([pending[-1]], 0 if is_live else LIVE_SOURCE_SECONDS).not_done)
+            yield error if isinstance(error, ImageError) else future.result()
+            request_item()
+    finally:
+        requests.put(None)
+        for request in reversed(pending):
+            request.cancel()
+            request.add_done_callback(_cancel_item)
 
 
 def load_batches(
-    sources: Iterable[Source],
-    load: Callable[[Source], Loaded],
-    batch_size: int,
-    threads: int,
-    finish: Callable[[Loaded], Loaded] | None = None,
-) -> Generator[list[Loaded | ImageError], None, None]:
-    """Yield batches of `load` results, with an ImageError for each unreadable image. The next batch loads meanwhile.
+    sources: Iterable[Source], load: Callable[[Source], Outcome], batch_size: int, threads: int
+) -> Generator[list[Outcome | ImageError], None, None]:
+    """Yield batches of `load` results, with an ImageError for each unreadable image. The next batch loads meanwhile."""
 
-    `finish` is then applied to each result, on the same threads.
+    def submit_source(source: Source, is_borrowed: bool) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        if is_borrowed:
+            _resolve_future(future, load_source, source)
+        return future if is_borrowed else pool.submit(load_source, source)
 
-    A slow iterator, such as a camera, gets smaller batches, so that no image waits for later ones. If `sources` raises,
-    the images before that are yielded first.
-    """
+    load_source, pool = translate_memory_error()(load), ThreadPoolExecutor(threads, "a4d-decode")
+    futures = (submit_source(*entry) for entry in mark_borrowed(sources))
+    with pool, closing(collect_in_order(futures, max(batch_size, 2 * threads))) as outcomes:
+        while batch := list(islice(outcomes, batch_size)):
+            yield batch
 
-    def try_load(source: Source) -> Loaded | ImageError:
-        try:
-            return load(source)
-        except ImageError as error:
-            return ImageError(str(error))  # the original's traceback would keep the decoded image alive
 
-    def load_and_finish(source: Source) -> Loaded | ImageError:
-        loaded = try_load(source)
-        return loaded if finish is None or isinstance(loaded, ImageError) else finish(loaded)
-
-    def submit_source(source: Source) -> Loaded | ImageError | Future[Loaded | ImageError]:
-        # The caller may overwrite or close a source once the iterator advances, unless a container holds them all.
-        if holds_arrays or isinstance(source, str | bytes | os.PathLike):
-            return pool.submit(load_and_finish, source)
-        loaded = try_load(source)
-        return loaded if finish is None or isinstance(loaded, ImageError) else pool.submit(finish, loaded)
-
-    def take_batch() -> list[Loaded | ImageError]:
-        items = [pending.popleft() for _ in range(min(batch_size, len(pending)))]
-        return [item.result() if isinstance(item, Future) else item for item in items]
-
-    def drain_pending() -> Iterator[list[Loaded | ImageError]]:
-        while pending:
-            yield take_batch()
-
-    pending: deque[Loaded | ImageError | Future[Loaded | ImageError]] = deque()
-    iterator, may_be_live, delay = iter(sources), not isinstance(sources, Sized), 0.0
-    holds_arrays = _is_array_container(sources)
-    pool = ThreadPoolExecutor(threads, "a4d-decode")
+def _resolve_future(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
     try:
-        while True:
-            start = time.monotonic()
-            try:
-                source = next(iterator)
-            except Exception as error:
-                yield from drain_pending()
-                if isinstance(error, StopIteration):
-                    return
-                raise
-            pending.append(submit_source(source))
-            delay += time.monotonic() - start
-            if may_be_live and delay >= MAX_BATCH_DELAY_SECONDS:
-                delay = 0.0
-                yield from drain_pending()
-            elif len(pending) >= batch_size + max(batch_size, 2 * threads):
-                delay = 0.0
-                yield take_batch()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        future.set_result(function(*arguments))
+    except KeyboardInterrupt as error:
+        future.set_exception(error)
+        if threading.current_thread() is threading.main_thread():
+            raise
+    except BaseException as error:
+        future.set_exception(detach_image_error(error))
 
 
-def _is_array_container(sources: Iterable[Source]) -> bool:
-    if isinstance(sources, list | tuple):
-        return all(isinstance(source, np.ndarray) for source in sources)
-    return isinstance(sources, np.ndarray)
+def _cancel_item(request: Future[Any]) -> None:
+    if not request.cancelled() and not request.exception() and request.result():
+        request.result().cancel()

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from a4d.backends import CPU_BATCH_SIZE
+from a4d.backends import CPU_BATCH_SIZE, GPU_BACKENDS
 from a4d.backends.handle import BackendHandle
 from a4d.errors import ImageError
-from a4d.image.arrays import Pixels
+from a4d.image.arrays import Pixels, is_array
+from a4d.image.box import MapStrips
 from a4d.image.crops import CROP_SIZE, MAX_VIEW_HEIGHT
 from a4d.image.limits import Admission
 from a4d.image.resize import SIZE
 from a4d.image.views import View
 from a4d.model.false_alarm import compute_alarm_rank
 from a4d.model.metadata import Metadata
+from a4d.pipeline.distinct_views import DistinctViewCounter
 from a4d.result import Result
 
 VERDICT_OUTPUTS = ("score", "p_value", "adversarial")
@@ -37,7 +39,8 @@ class Scorer:
     """With `overrides_rate`, the verdict follows `metadata.false_alarm` instead of the rate in the graph."""
 
     def __init__(self, handle: BackendHandle, metadata: Metadata, overrides_rate: bool) -> None:
-        self.handle, self._metadata, self._overrides_rate = handle, metadata, overrides_rate
+        self.handle, self._metadata, self.overrides_rate = handle, metadata, overrides_rate
+        self.map_strips: MapStrips = map  # runs the parts of one frame's resize
         self._heights = range(SIZE, (MAX_VIEW_HEIGHT if metadata.has_crops else SIZE) + 1, CROP_SIZE)
 
     def infer(self, pixels: Pixels, outputs: Sequence[str]) -> list[np.ndarray]:
@@ -57,14 +60,19 @@ class Scorer:
         order = np.argsort(np.concatenate(groups))
         return [np.concatenate(values)[order] for values in zip(*parts)]
 
-    def score_loaded(self, batch: Sequence[LoadedImage | Result]) -> list[Result]:
-        results = [item if isinstance(item, Result) else item.result for item in batch]
-        views = [item.view for item in batch if isinstance(item, LoadedImage) and item.result is None]
-        scored = iter(self._build_results(self.infer_views(views, VERDICT_OUTPUTS)) if views else ())
-        return [result or next(scored) for result in results]
+    def score_views(self, views: Sequence[View]) -> list[Result]:
+        return self._build_results(self.infer_views(views, VERDICT_OUTPUTS)) if views else []
+
+    def score_frame_on_gpu(self, image: Any, channel_order: str, admission: Admission) -> Result | None:
+        """Do for one uint8 array what `score_frames_on_gpu` does for a batch."""
+        if self.handle.name in GPU_BACKENDS and is_array(image) and str(getattr(image, "dtype", "")).endswith("uint8"):
+            return (self.score_frames_on_gpu(image[None], channel_order, admission) or [None])[0]
+        return None
 
     def score_frames_on_gpu(self, frames: Any, channel_order: str, admission: Admission) -> list[Result] | None:
         """Resize, crop and score a batch of frames on the GPU, or return None if the host must prepare them."""
+        if self.handle.name not in GPU_BACKENDS or not is_array(frames):
+            return None
 
         def infer_frames(backend: Any) -> list[np.ndarray] | None:
             return backend.infer_frames(frames, channel_order.lower() == "bgr", admission, VERDICT_OUTPUTS)
@@ -78,23 +86,25 @@ class Scorer:
         if (second := next(views, None)) is None:
             return LoadedImage(first)
         views, metadata = chain([first, second], views), self._metadata
-        outputs = ("score", "tail_p_value" if metadata.has_per_file_rate else "p_value", "adversarial")
-        view_count, highest_score = 0, -math.inf
+        outputs = [*VERDICT_OUTPUTS, *["tail_p_value"] * metadata.has_per_file_rate]
+        view_index, highest_score, distinct_views = 0, -math.inf, DistinctViewCounter()
         while batch := list(islice(views, CPU_BATCH_SIZE if metadata.has_clip else 1)):
-            for view, *verdict in zip(batch, *(values.tolist() for values in self.infer_views(batch, outputs))):
-                if not math.isfinite(verdict[0]):
-                    return LoadedImage(view, view_count, self._build_result(*verdict))
-                if verdict[0] > highest_score:
-                    highest_view, highest_index, (highest_score, p_value, adversarial) = view, view_count, verdict
-                view_count += 1
-        # The Šidák correction: the probability that any of view_count clean views scores as high.
-        if metadata.has_per_file_rate:
-            p_value = max(1 - (1 - p_value) ** view_count, 1 / (metadata.calibration_count + 1))
+            for view, *values in zip(batch, *(values.tolist() for values in self.infer_views(batch, outputs))):
+                if not math.isfinite(values[0]):
+                    return LoadedImage(view, view_index, self._build_result(*values[:3]))
+                if values[0] > highest_score:
+                    highest_view, highest_index, highest_score, highest_values = view, view_index, values[0], values
+                distinct_views.add_view(view.pixels)
+                view_index += 1
+        _, p_value, adversarial, *tail = highest_values
+        # The Šidák correction: the probability that any of this many clean views scores as high.
+        if metadata.has_per_file_rate and distinct_views.count > 1:
+            p_value = max(1 - (1 - tail[0]) ** distinct_views.count, 1 / (metadata.calibration_count + 1))
             adversarial = p_value <= metadata.false_alarm
         return LoadedImage(highest_view, highest_index, self._build_result(highest_score, p_value, adversarial))
 
     def _apply_rate(self, names: Sequence[str], values: list[np.ndarray]) -> list[np.ndarray]:
-        if self._overrides_rate and "adversarial" in names:
+        if self.overrides_rate and "adversarial" in names:
             count = self._metadata.calibration_count
             ranks = np.rint(values[names.index("p_value")] * (count + 1))
             values[names.index("adversarial")] = ranks <= compute_alarm_rank(self._metadata.false_alarm, count)

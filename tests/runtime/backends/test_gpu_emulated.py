@@ -165,6 +165,6 @@ def test_upload_proceeds_while_another_batch_runs(open_emulated, photos, monkeyp
 
 def test_gpu_detector_raises_at_once_after_a_fork(open_emulated, photos):
     detector, _ = open_emulated()
-    detector._scorer.handle.reset_after_fork()
+    detector._executor._value = None  # as in a forked child
     with pytest.raises(a4d.BackendError, match="after a fork"):
         detector.score(photos[0])

@@ -1,21 +1,36 @@
-import time
+import itertools
+import queue
+import threading
 
 import pytest
 
-from support import encode_image
+from support import encode_image, wait_until
 
 
 @pytest.mark.parametrize("encode", [encode_image, lambda pixels: pixels])
-def test_live_source_gets_each_result_before_its_next_frame(fast, photos, encode):
-    produced = []
+def test_producer_may_wait_for_each_result(fast, photos, encode):
+    frames, results = queue.Queue(), []
 
     def generate_frames():
-        for photo in photos[:5]:
-            time.sleep(1 / 30)
-            produced.append(photo)
-            yield encode(photo)
+        while (frame := frames.get(timeout=20)) is not None:
+            yield frame
 
-    assert [len(produced) for _ in fast.score_many(generate_frames())] == [1, 2, 3, 4, 5]
+    remaining = [None, *map(encode, photos[4:0:-1])]
+    frames.put(encode(photos[0]))
+    for result in fast.score_many(generate_frames()):
+        results.append(result)
+        frames.put(remaining.pop())
+    assert results == list(fast.score_many(photos[:5]))
+
+
+def test_abandoned_iteration_stops_reading_and_ends_its_thread(fast, photos):
+    threads_before, indices = set(threading.enumerate()), itertools.count()
+    results = fast.score_many(photos[0] for _ in indices)
+    next(results)
+    (reader,) = (thread for thread in set(threading.enumerate()) - threads_before if thread.name == "a4d-source")
+    results.close()
+    wait_until(lambda: not reader.is_alive())
+    assert next(indices) <= fast.concurrency
 
 
 def test_finished_results_precede_the_source_exception(fast, photos):
