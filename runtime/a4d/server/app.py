@@ -1,45 +1,49 @@
-"""The FastAPI application and its routes."""
+"""Assembles the FastAPI application."""
 
-import asyncio
-import base64
-import io
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import FastAPI
+from fastapi.telemetry import TelemetryConfig
 
 from a4d import __version__
 from a4d.detector import Detector
-from a4d.explain import draw_ranked_heat_map, explain
-from a4d.result import Result
-from a4d.server import DEFAULT_MAX_REQUESTS, schemas
-from a4d.server.uploads import UploadService, is_multipart
+from a4d.guard import Policy
+from a4d.server import DEFAULT_MAX_REQUESTS
+from a4d.server.access import AccessMiddleware, read_api_key
+from a4d.server.routes import guard, operations, page, scoring
+from a4d.server.uploads import UploadService
 
-PAGE = Path(__file__).with_name("page.html")
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'"
-)
+NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
-def create_app(detector: Detector, expose_scores: bool = False, max_requests: int = DEFAULT_MAX_REQUESTS) -> FastAPI:
+def create_app(
+    detector: Detector,
+    expose_scores: bool = False,
+    max_requests: int = DEFAULT_MAX_REQUESTS,
+    *,
+    policy: Policy | None = None,
+    api_key: str | None = None,
+) -> FastAPI:
     """Build the application that `a4d serve` runs.
 
     Args:
         detector: An open detector, usually with `limits=a4d.server.UPLOAD_LIMITS`.
         expose_scores: Whether responses include `score` and `p_value`.
         max_requests: The number of uploads in progress above which a request gets status 503.
+        policy: What `/v1/guard` does with flagged and unscored images. The default is `Policy()`, which blocks both.
+        api_key: The key that clients must send. The default is the environment variable `A4D_API_KEY`, if it is set.
 
     Returns:
-        The application. Further routes can receive and score uploads through its `state.uploads`.
+        The application. Further routes can receive and score uploads through its `state.uploads`, and need the key too.
+
+    Raises:
+        A4dError: The detector's calibration does not support `policy.block_rate`.
     """
-    uploads, page = UploadService(detector, max_requests), PAGE.read_text("utf-8")
-    drawing_thread = ThreadPoolExecutor(1, "a4d-explain")
+    policy, api_key = policy or Policy(), api_key or read_api_key()
+    policy.check_block_rate(detector.metadata)
+    uploads = UploadService(detector, max_requests)
 
     @asynccontextmanager
     async def warm_up(app: FastAPI) -> AsyncIterator[None]:
@@ -47,63 +51,13 @@ def create_app(detector: Detector, expose_scores: bool = False, max_requests: in
         yield
 
     # The interactive docs would load scripts from another host.
-    app = FastAPI(title="a4d", version=__version__, lifespan=warm_up, docs_url=None, redoc_url=None)
-    app.state.uploads, app.state.is_stopping = uploads, lambda: False
-
-    def format_result(result: Result) -> dict[str, Any]:
-        return result.to_dict() if expose_scores or result.error else {"adversarial": result.adversarial}
-
-    def draw_heat_map(content: bytes) -> str:
-        (explain if expose_scores else draw_ranked_heat_map)(detector, content).save(png := io.BytesIO(), "PNG")
-        return f"data:image/png;base64,{base64.b64encode(png.getbuffer()).decode()}"
-
-    @app.post(
-        "/v1/score",
-        response_model=schemas.Verdict | list[schemas.FileVerdict | schemas.FileError],
-        responses=schemas.ERROR_RESPONSES,
-        openapi_extra=schemas.RAW_OR_FORM_BODY,
+    app = FastAPI(
+        title="a4d", version=__version__, lifespan=warm_up, docs_url=None, redoc_url=None, telemetry=NO_TELEMETRY
     )
-    async def score_upload(request: Request) -> JSONResponse:
-        """Score the image in the body. A multipart form gets a list, with one entry for each file."""
-        async with uploads.accept_upload(request) as upload:
-            if not is_multipart(request):
-                return JSONResponse(format_result((await upload.score_image(await upload.read_body()))[0]))
-            files = await upload.read_files()
-            results = await upload.score_images([content for _, content in files])
-            return JSONResponse([{"filename": name} | format_result(r) for (name, _), r in zip(files, results)])
-
-    @app.post(
-        "/v1/explain",
-        response_model=schemas.Explanation,
-        responses=schemas.ERROR_RESPONSES,
-        openapi_extra=schemas.RAW_BODY,
-    )
-    async def explain_upload(request: Request) -> JSONResponse:
-        """Score the image in the body, and draw its heat map."""
-        async with uploads.accept_upload(request) as upload:
-            result, _ = await upload.score_image(content := await upload.read_body())
-            heat_map = await asyncio.wrap_future(drawing_thread.submit(draw_heat_map, content))
-            return JSONResponse(format_result(result) | {"heat_map": heat_map})
-
-    @app.get("/healthz")
-    async def get_health() -> dict[str, str]:
-        """Succeeds while the process serves requests."""
-        return {"status": "ok", "method": detector.metadata.method, "backend": detector.backend}
-
-    @app.get("/readyz", responses={503: {"model": schemas.ErrorBody, "description": "Not ready."}})
-    async def get_readiness() -> dict[str, str]:
-        """Fails while the server is shutting down, or cannot accept an upload."""
-        if app.state.is_stopping() or not uploads.free_request_count:
-            raise HTTPException(503, "shutting down" if app.state.is_stopping() else "overloaded")
-        return {"status": "ready"}
-
-    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def get_metrics() -> Response:
-        """Prometheus metrics."""
-        return Response(generate_latest(uploads.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/", include_in_schema=False)
-    async def get_page() -> HTMLResponse:
-        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
-
+    app.state.uploads, app.state.has_api_key, app.state.is_stopping = uploads, bool(api_key), lambda: False
+    app.add_middleware(AccessMiddleware, api_key=api_key)
+    scoring.add_routes(app, uploads, expose_scores)
+    guard.add_routes(app, uploads, expose_scores, policy)
+    operations.add_routes(app, uploads)
+    page.add_routes(app, detector.limits, bool(api_key))
     return app

@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 
 from a4d.drift import MIN_IMAGES, measure_drift
+from a4d.guard.policy import Action
 from a4d.model.metadata import Metadata
 from a4d.result import Result
 
@@ -25,6 +27,8 @@ class Metrics:
         self._bounds = [rate, *(bound for bound in P_VALUE_BOUNDS if bound > rate)]
         requests = Counter("a4d_requests", "Uploads, by outcome", ["outcome"], registry=self.registry)
         self.outcomes = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        actions = Counter("a4d_guard_requests", "Chat requests, by action", ["action"], registry=self.registry)
+        self.guard_actions = {action: actions.labels(action) for action in get_args(Action)}
         self._seconds = Histogram("a4d_scoring_seconds", "From a whole upload to its verdict", registry=self.registry)
         self._p_values = Histogram("a4d_p_value", "P-values of images", buckets=self._bounds, registry=self.registry)
         self._window: deque[float] = deque(maxlen=DRIFT_WINDOW_SIZE)

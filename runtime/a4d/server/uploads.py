@@ -2,25 +2,32 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from a4d.detector import Detector
 from a4d.errors import A4dError, ImageError, OverloadedError, logger
+from a4d.guard import RequestError
 from a4d.image.arrays import Pixels
+from a4d.image.data_url import decode_data_url
+from a4d.image.decode import is_expensive
+from a4d.image.limits import MAX_CHEAP_FRAMES
 from a4d.result import Result
+from a4d.server.audit import log_image
+from a4d.server.forms import read_form
 from a4d.server.metrics import Metrics
 
 UPLOAD_TIMEOUT_SECONDS = 30
-MAX_FILES = 64
 # Bodies are buffered. The first bytes of each are exempt from the shared bound, so that small uploads always fit.
 EXEMPT_BYTES, MAX_BUFFERED_BODIES = 1_000_000, 4
 CLIENT_CLOSED_REQUEST = 499
+
+Output = TypeVar("Output")
 
 
 def is_multipart(request: Request) -> bool:
@@ -34,6 +41,16 @@ class UploadService:
         self.detector, self.metrics = detector, Metrics(detector.metadata)
         self.free_request_count = max_requests
         self.free_byte_count = MAX_BUFFERED_BODIES * detector.limits.max_bytes
+        self._pools = {False: ThreadPoolExecutor(None, "a4d-server"), True: ThreadPoolExecutor(1, "a4d-server-large")}
+
+    async def run_in_thread(self, is_large: bool, function: Callable[..., Output], *arguments: Any) -> Output:
+        """Calls on large inputs run one at a time on their own thread, so that they delay no others."""
+        return await asyncio.wrap_future(self._pools[is_large].submit(function, *arguments))
+
+    async def is_any_expensive(self, contents: list[bytes]) -> bool:
+        """Whether decoding the readable images `contents` again must not delay other requests."""
+        is_many = len(contents) > MAX_CHEAP_FRAMES
+        return is_many or await asyncio.to_thread(any, (is_expensive(item, self.detector.limits) for item in contents))
 
     def build_error(self, status: int, outcome: str, reason: object) -> HTTPException:
         self.metrics.outcomes[outcome].inc()
@@ -49,7 +66,7 @@ class UploadService:
         try:
             async with upload.deadline:
                 yield upload
-        except ImageError as error:
+        except (ImageError, RequestError) as error:
             raise self.build_error(422, "unreadable", error) from None
         except OverloadedError as error:
             raise self.build_error(503, "overloaded", error) from None
@@ -76,54 +93,63 @@ class Upload:
         self.deadline = asyncio.timeout(UPLOAD_TIMEOUT_SECONDS)
         self.disconnect_watcher: asyncio.Task[None] | None = None
         self.reserved_byte_count = 0
+        self.request_id: str = request.scope["request_id"]
 
     async def read_body(self) -> bytes:
         if is_multipart(self._request):
-            reason = "send the image itself as the body, as curl's --data-binary does"
+            reason = "this route takes no form; send the content itself as the body, as curl's --data-binary does"
             raise self._service.build_error(415, "unreadable", reason)
         return b"".join([chunk async for chunk in self._stream_body()])
 
+    async def read_image(self) -> bytes:
+        """Return the encoded image in the body, which may be a data URL."""
+        return _unwrap_data_url(await self.read_body())
+
     async def read_files(self) -> list[tuple[str, bytes]]:
-        """Return the name and content of each file in a multipart form."""
-        parser = _InMemoryParser(self._request.headers, self._stream_body(), max_files=MAX_FILES)
-        try:
-            form = await parser.parse()
-        except MultiPartException as error:
-            raise ImageError(f"cannot read the form: {error.message}") from None
-        files = []
-        for _, part in form.multi_items():
-            if isinstance(part, UploadFile):
-                with part.file:
-                    files.append((part.filename or "", part.file.read()))
-        if not parser.is_complete or not files:
-            raise ImageError("the form is truncated, or has no file; attach images as curl's -F file=@photo.jpg does")
-        return files
+        """Return the name and content of each part of a multipart form."""
+        return await read_form(self._request.headers["content-type"], self._stream_body())
 
     async def score_image(self, content: bytes) -> tuple[Result, Pixels]:
-        start = time.perf_counter()
-        result, pixels = await self._service.detector.score_with_pixels_async(content)
-        self._service.metrics.record_result(result, time.perf_counter() - start)
+        """Score the request's only image, and log it if it is flagged or unreadable."""
+        try:
+            result, pixels = await self._score_content(content)
+        except ImageError as error:
+            await self.log_result(content, Result(error=str(error)))
+            raise
+        await self.log_result(content, result)
         return result, pixels
 
     async def score_images(self, contents: list[bytes]) -> list[Result]:
-        """An unreadable image gets an error result. A form takes no more of the queue than the detector can run."""
-        detector = self._service.detector
-        concurrency = asyncio.Semaphore(max(detector.threads, detector.batch_size * detector.metadata.has_clip))
+        """An unreadable image gets an error result. A request takes no more of the queue than the detector can run."""
+        concurrency = asyncio.Semaphore(self._service.detector.concurrency)
 
         async def score_or_report(content: bytes) -> Result:
             try:
                 async with concurrency:
-                    return (await self.score_image(content))[0]
+                    return (await self._score_content(content))[0]
             except ImageError as error:
                 self._service.metrics.outcomes["unreadable"].inc()
                 return Result(error=str(error))
 
+        if len(contents) == 1:
+            return [await score_or_report(contents[0])]
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(score_or_report(content)) for content in contents]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
+
+    async def log_result(self, content: bytes | None, result: Result, **fields: str) -> None:
+        if result.error or result.adversarial:
+            route = self._request.scope["path"]
+            await asyncio.to_thread(log_image, content, result, request_id=self.request_id, route=route, **fields)
+
+    async def _score_content(self, content: bytes) -> tuple[Result, Pixels]:
+        start = time.perf_counter()
+        result, pixels = await self._service.detector.score_with_pixels_async(content)
+        self._service.metrics.record_result(result, time.perf_counter() - start)
+        return result, pixels
 
     async def _stream_body(self) -> AsyncGenerator[bytes, None]:
         service, max_bytes = self._service, self._service.detector.limits.max_bytes
@@ -147,9 +173,5 @@ class Upload:
         self.deadline.reschedule(0)
 
 
-class _InMemoryParser(MultiPartParser):
-    spool_max_size = 0  # uploads never reach the disk
-    is_complete = False
-
-    def on_end(self) -> None:
-        self.is_complete = True
+def _unwrap_data_url(body: bytes) -> bytes:
+    return decode_data_url(body.decode("latin-1").rstrip()) if body[:5].lower() == b"data:" else body

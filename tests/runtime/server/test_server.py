@@ -1,11 +1,8 @@
-import base64
-import io
-import os
-import shutil
 import signal
 import socket
 import struct
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,15 +10,21 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+from fastapi.testclient import TestClient
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
+import a4d
+from a4d.explain import draw_ranked_heat_map
+from a4d.server.app import create_app
+from a4d.server.routes import scoring
+from guard_support import decode_pixels, make_attacked_photo, make_clean_photo, make_data_url, make_typeset_pdf
 from support import (
     A4D,
     add_binary_noise,
     assert_usage_error,
     encode_image,
+    load_sample_photo,
     run_cli,
     run_command,
     start_server,
@@ -29,17 +32,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def server():
-    with start_server(*A4D, "serve") as started:
-        yield started
-
-
-@pytest.fixture
-def client(server):
-    return server[0]
 
 
 def read_metrics(client):
@@ -71,9 +63,37 @@ def test_raw_upload_gets_only_the_verdict(client, photos):
 
 def test_form_gets_one_entry_for_each_file(client, photos):
     contents = {"a.png": encode_image(photos[1]), "<b>é": b"junk", "c": encode_image(add_binary_noise(photos[1]))}
-    entries = client.post("/v1/score", files=[("files", item) for item in contents.items()], data={"note": "x"}).json()
+    entries = client.post("/v1/score", files=[("files", item) for item in contents.items()]).json()
     assert entries[0] == {"filename": "a.png", "adversarial": False} and entries[2]["adversarial"]
     assert entries[1].keys() == {"filename", "error"} and entries[1]["filename"] == "<b>é"
+
+
+def test_form_part_without_a_file_name_is_scored(client):
+    parts = [("a.png", encode_image(make_clean_photo())), (None, encode_image(make_attacked_photo())), (None, "text")]
+    entries = client.post("/v1/score", files=[("files", part) for part in parts]).json()
+    assert [(entry["filename"], entry.get("adversarial")) for entry in entries] == [
+        ("a.png", False),
+        ("files", True),
+        ("files", None),
+    ]
+
+
+def test_data_urls_and_pdfs_are_scored(client):
+    for photo, expected in [(make_clean_photo(), False), (make_attacked_photo(), True)]:
+        for content in (make_data_url(encode_image(photo)) + "\n", make_typeset_pdf(photo)):
+            assert client.post("/v1/score", content=content).json() == {"adversarial": expected}
+
+
+def test_offer_of_an_h2c_upgrade_is_ignored(client):
+    content = encode_image(make_attacked_photo())
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    for body in (content, iter([content[:10], content[10:]])):
+        assert client.post("/v1/score", content=body, headers=headers).json() == {"adversarial": True}
+    head = b"POST /v1/score HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: %d\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as connection:
+        last_request = b"GET /readyz HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
+        connection.sendall((head % len(content) + content) * 2 + last_request)
+        assert connection.makefile("rb").read().count(b" 200 ") == 3
 
 
 def test_bad_uploads_get_a_4xx_that_names_the_cause(client, photos):
@@ -86,8 +106,10 @@ def test_bad_uploads_get_a_4xx_that_names_the_cause(client, photos):
         ({"content": bytes(webp)}, "max_pixels"),
         ({"content": encode_image(first, "GIF", save_all=True, append_images=rest)}, "max_frames"),
         ({"content": form.read()[:-100], "headers": {"content-type": form.headers["content-type"]}}, "truncated"),
-        ({"files": [("files", b"x")] * 65}, "Too many files"),
-        ({"files": {"text": (None, "x")}}, "no file"),
+        ({"files": [("files", b"x")] * 65}, "64 parts"),
+        ({"content": b"x", "headers": {"content-type": "multipart/form-data"}}, "boundary"),
+        ({"content": b"data:image/png;base64,@"}, "base64"),
+        ({"content": encode_image(photos[0]), "params": {"false_alarm": 0.5}}, "query parameter 'false_alarm'"),
     ]:
         response = client.post("/v1/score", **request)
         assert response.status_code == 422 and cause in response.json()["detail"]
@@ -108,14 +130,40 @@ def test_scores_and_metrics(fast, photos):
     assert metrics["a4d_drift_detected",] == 1
 
 
-def test_default_heat_map_does_not_reveal_the_strength(client, photos):
-    shaded = []
-    for levels in (8, 20):
-        body = client.post("/v1/explain", content=encode_image(add_binary_noise(photos[1], levels))).json()
-        assert body.keys() == {"adversarial", "heat_map"}
-        pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(body["heat_map"].partition(",")[2]))))
-        shaded.append((pixels[..., 0] != pixels[..., 2]).mean())
-    assert shaded == pytest.approx([0.4, 0.4], abs=0.08)
+def test_heat_map_shades_only_the_perturbed_region(client):
+    photo = load_sample_photo("rocket", (448, 448))
+    attacked = photo.copy()
+    attacked[:224, :224] = add_binary_noise(photo[:224, :224], 16)
+    body = client.post("/v1/explain", content=encode_image(attacked)).json()
+    assert body.keys() == {"adversarial", "heat_map"} and body["adversarial"]
+    pixels = decode_pixels(body["heat_map"]).astype(int)
+    tint = pixels[..., 0] - pixels[..., 2]
+    assert (tint[:224, :224] > 0).mean() > 0.5 and (tint[224:, 224:] > 0).mean() < 0.05
+    assert np.ptp(tint[tint > 0]) <= 2  # one colour, which does not reveal the strength
+
+
+def test_small_heat_map_does_not_wait_for_a_large_one(monkeypatch):
+    is_drawing, may_finish = threading.Event(), threading.Event()
+    small, large = (encode_image(Image.new("RGB", (side, side)), "JPEG") for side in (64, 2000))
+
+    def draw_when_allowed(detector, content):
+        if content == large:
+            is_drawing.set()
+            assert may_finish.wait(20)
+        return draw_ranked_heat_map(detector, content)
+
+    monkeypatch.setattr(scoring, "draw_ranked_heat_map", draw_when_allowed)
+    with (
+        a4d.Detector(backend="cpu") as detector,
+        TestClient(create_app(detector)) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        futures = [pool.submit(client.post, "/v1/explain", content=large) for _ in range(8)]
+        assert is_drawing.wait(60)
+        wait_until(lambda: read_metrics(client)["a4d_p_value_count",] == len(futures))
+        assert client.post("/v1/explain", content=small).status_code == 200
+        may_finish.set()
+        assert [future.result().status_code for future in futures] == [200] * len(futures)
 
 
 def test_disconnect_cancels_the_work(client):
@@ -168,24 +216,3 @@ def test_schemathesis_finds_no_server_error(client, tmp_path):
     url = client.base_url.join("/openapi.json")
     process = run_command(Path(sys.executable).with_name("schemathesis"), "run", url, *options, cwd=tmp_path)
     assert process.returncode == 0, process.stdout
-
-
-def test_page_in_a_browser(client, photos):
-    if not (executable := os.environ.get("A4D_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("install Chromium, or set A4D_BROWSER")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as browser:
-        page = browser.new_page()
-        page.goto(str(client.base_url))
-        for content, verdict in [(b"junk", "Not scored"), (encode_image(photos[1]), "Clean")]:
-            page.set_input_files("#file", {"name": "<i>a</i>.png", "mimeType": "image/png", "buffer": content})
-            expect(page.locator("#verdict")).to_have_text(verdict, timeout=30_000)
-            expect(page.locator("#detail")).to_contain_text("<i>a</i>.png")
-        transfer = page.evaluate_handle(
-            "text => { const t = new DataTransfer(); "
-            "t.items.add(new File([Uint8Array.from(atob(text), c => c.charCodeAt(0))], 'b.png')); return t; }",
-            base64.b64encode(encode_image(add_binary_noise(photos[1]))).decode(),
-        )
-        page.dispatch_event("#drop", "drop", {"dataTransfer": transfer})
-        expect(page.locator("#verdict")).to_have_text("Adversarial", timeout=30_000)
-        expect(page.locator("#heat-map")).to_be_visible()
-        expect(page.locator("#heat-map")).to_have_js_property("naturalWidth", 448)
