@@ -2,29 +2,30 @@
 
 from dataclasses import dataclass
 
-from a4d.model.metadata import map_to_key
-
 
 @dataclass(frozen=True)
 class Budget:
-    clean: int = map_to_key("clean", 300)
-    clean_large: int = map_to_key("clean_large", 32)  # for the attacks at 1024×768 and on a canvas
-    edited: int = map_to_key("edited", 150)  # of the clean images, for each harmless edit
-    attacked: int = map_to_key("attacked", 32)
-    attacked_wide_resnet: int = map_to_key("attacked_wide_resnet", 16)
-    attacked_beyond_paper: int = map_to_key("attacked_beyond_paper", 16)  # for the attacks that the paper lacks
-    tuning: int = map_to_key("tuning", 8)
-    train_per_class: int = map_to_key("train_per_class", 3)
-    mahalanobis_steps: tuple[float, ...] = map_to_key("mahalanobis_steps", (0.0, 0.005))
-    cw_steps: int = map_to_key("cw_steps", 20)
-    square_queries: int = map_to_key("square_queries", 50)
-    deepfool_classes: int = map_to_key("deepfool_classes", 2)
-    deepfool_steps: int = map_to_key("deepfool_steps", 10)
-    autoattack_queries: int = map_to_key("autoattack_queries", 50)
-    custom_steps: int = map_to_key("custom_steps", 20)  # the patch and embedding attacks
-    adaptive_steps: int = map_to_key("adaptive_steps", 60)
+    clean: int = 300
+    clean_large: int = 32  # for the attacks at 1024×768 and on a canvas
+    edited: int = 150  # of the clean images, for each harmless edit
+    attacked: int = 32
+    attacked_wide_resnet: int = 16
+    attacked_beyond_paper: int = 16  # for the attacks that the paper lacks
+    tuning: int = 8
+    train_per_class: int = 3
+    mahalanobis_steps: tuple[float, ...] = (0.0, 0.005)
+    pgd_steps: int = 10  # also BIM, TI-FGSM and each gradient stage of AutoAttack
+    cw_steps: int = 20
+    square_queries: int = 50
+    deepfool_classes: int = 2
+    deepfool_steps: int = 10
+    autoattack_queries: int = 50
+    custom_steps: int = 20  # the patch and embedding attacks
+    adaptive_images: int = 50  # for each attacker who knows the detector
+    evasion_levels: int = 2  # how far the first of them may change a finished attack
+    adaptive_steps: int = 300  # for each start of an attacker who knows the detector
     # For gradients and baselines, on a CPU that supports it. Success is always evaluated in FP32.
-    bfloat16: bool = map_to_key("bfloat16", True)
+    bfloat16: bool = True
 
     def get_attacked_count(self, classifier: str, in_paper: bool = True) -> int:
         if not in_paper:
@@ -34,7 +35,7 @@ class Budget:
 
 BUDGETS = {
     "default": Budget(),
-    "quick": Budget(attacked=8, attacked_wide_resnet=8, attacked_beyond_paper=8),
+    "quick": Budget(attacked=8, attacked_wide_resnet=8, attacked_beyond_paper=8, adaptive_images=8, adaptive_steps=60),
     "paper": Budget(
         clean=1000,
         edited=1000,
@@ -50,7 +51,8 @@ BUDGETS = {
         deepfool_steps=50,
         autoattack_queries=5000,
         custom_steps=100,
-        adaptive_steps=300,
+        adaptive_images=1000,
+        adaptive_steps=1000,
         bfloat16=False,
     ),
 }

@@ -22,9 +22,9 @@ from a4d.cli.options import (
     parse_positive_int,
     separate_model_argument,
 )
-from a4d.cli.output_formats import escape_unprintable
 from a4d.cores import count_available_cores
 from a4d.errors import A4dError, BackendError, ImageError, format_install_hint
+from a4d.escaping import escape_unprintable
 from a4d.image.arrays import Pixels
 from a4d.model.bundled import BUNDLED_DETECTOR
 from a4d.pipeline.prefetch import load_batches
@@ -57,8 +57,10 @@ def _register_attack(subcommands: Subcommands) -> None:
         type=Path,
         default=BUNDLED_DETECTOR,
         metavar="MODEL",
-        help="the file that the adaptive attack evades (default: the bundled detector)",
+        help="the file that an adaptive attack evades (default: the bundled detector)",
     )
+    add_option("--steps", type=parse_positive_int, metavar="N", help="steps or queries (default: the budget's)")
+    add_option("--target", type=int, metavar="CLASS", help="the index of the class to reach (default: any wrong one)")
     add_option("--seed", type=int, default=0, help="the random seed")
     _add_attack_settings(parser)
 
@@ -78,6 +80,7 @@ def _register_eval(subcommands: Subcommands) -> None:
     add_option("--attacks", type=_parse_names, metavar="NAME,...", help=f"attacks, or all (default: {DEFAULT_ATTACKS})")
     add_option("--classifier", type=_parse_names, default="ResNet34", metavar="NAME,...", help="the models to attack")
     add_option("--attacked", type=Path, metavar="DIR", help="images attacked elsewhere")
+    add_option("--adaptive", action="store_true", help="also run the three attackers who know the detector")
     add_option("--unrounded", action="store_true", help="also score attacks before rounding to 8 bits")
     add_option("--no-baselines", action="store_true", help="skip the other detectors")
     add_option("--no-edits", action="store_true", help="skip the false alarms after harmless edits")
@@ -105,6 +108,12 @@ def _register_bench(subcommands: Subcommands) -> None:
 
 def _add_attack_settings(parser: ArgumentParser) -> None:
     parser.add_argument("--eps", type=_parse_eps, default=8.0, help="the largest change, in 8-bit levels")
+    parser.add_argument(
+        "--input-size",
+        type=parse_positive_int,
+        metavar="N",
+        help="the side of the classifier's input (default: detected)",
+    )
     parser.add_argument("--budget", choices=BUDGETS, default="default", help="how many images and steps to use")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the directory to write to")
 
@@ -179,10 +188,10 @@ def run_attack(options: Namespace) -> int:
     from a4d_export.tensors import retain_freed_memory
 
     retain_freed_memory()
-    settings = BUDGETS[options.budget], options.eps, options.seed, options.detector
-    rows = write_attacked_images(
-        expand_paths(options.paths), find_attack(options.attack), options.classifier, options.output, *settings
-    )
+    attack, budget = find_attack(options.attack), BUDGETS[options.budget]
+    budget = attack.replace_step_count(budget, options.steps) if options.steps else budget
+    settings = budget, options.eps, options.seed, options.detector, options.target, options.input_size
+    rows = write_attacked_images(expand_paths(options.paths), attack, options.classifier, options.output, *settings)
     failed = [row for row in rows if row["status"] == "error"]
     for row in failed:
         print(escape_unprintable(f"skipped {row['source']}: {row['error']}"), file=sys.stderr)
@@ -198,13 +207,14 @@ def run_attack(options: Namespace) -> int:
 def run_eval(options: Namespace) -> int:
     """Measure detector files against attacks on your images, and write a report."""
     from a4d_eval import report
-    from a4d_eval.attacks.registry import ATTACKS, find_attack
+    from a4d_eval.attacks.registry import ADAPTIVE_ATTACKS, ATTACKS, find_attack
     from a4d_eval.datasets.layouts import load_dataset
     from a4d_eval.evaluation import EXTERNAL_ATTACK, Plan
     from a4d_export.tensors import retain_freed_memory
 
     attacks = [name.lower() for name in options.attacks or ([] if options.attacked else _parse_names(DEFAULT_ATTACKS))]
     attacks = list(ATTACKS) if attacks == ["all"] else attacks
+    attacks += [name for name in ADAPTIVE_ATTACKS if options.adaptive and name not in attacks]
     for name in attacks:
         find_attack(name)
     if options.attacked and not options.attacked.is_dir():
@@ -223,6 +233,7 @@ def run_eval(options: Namespace) -> int:
         edits=not options.no_edits,
         unrounded=attacks if options.unrounded else (),
         external_attacks={EXTERNAL_ATTACK: options.attacked} if options.attacked else {},
+        input_size=options.input_size,
     )
     print(report.format_summary(report.evaluate(plan, options.output)))
     print(escape_unprintable(f"wrote {options.output / 'report.html'} and report.json"))

@@ -14,10 +14,10 @@ from a4d.backends.onnx_runtime import open_session
 from a4d.detector import Detector
 from a4d.image.crops import copy_crops
 from a4d.image.decode import Source
-from a4d.image.resize import resize_with_simd
+from a4d.image.resize import resize_frame
 from a4d.image.views import read_first_view
 from a4d.pipeline.scorer import VERDICT_OUTPUTS
-from a4d_eval.attacks.job import WhiteBoxDetector
+from a4d_eval.attacks.white_box import WhiteBoxDetector
 from a4d_eval.cache import Arrays, compute_cached_in_chunks, compute_code_digest, compute_digest
 from a4d_eval.reference import Reference
 from a4d_export.tensors import select_compute_dtype
@@ -28,7 +28,7 @@ class DetectorUnderTest:
         self.name = name
         self.detector = Detector(path, backend, threads=torch.get_num_threads())
         self.metadata = self.detector.metadata
-        code = [compute_code_digest(function) for function in (read_first_view, resize_with_simd, copy_crops)]
+        code = [compute_code_digest(function) for function in (read_first_view, resize_frame, copy_crops)]
         self._key = (compute_file_hash(path), self.detector.backend, self.detector.arithmetic, code)
 
     def compute_outputs(self, images: np.ndarray) -> Arrays:
@@ -63,5 +63,5 @@ class DetectorUnderTest:
     def build_white_box(self, low_precision: bool) -> WhiteBoxDetector:
         dtype = select_compute_dtype() if low_precision else torch.float32
         reference = Reference(self.metadata, dtype, path=self.detector.path)
-        fingerprint = compute_digest(self._key[0], dtype, compute_code_digest(Reference))
-        return WhiteBoxDetector(fingerprint, reference, self.metadata.threshold)
+        fingerprint = compute_digest(self._key[0], dtype, *map(compute_code_digest, (Reference, WhiteBoxDetector)))
+        return WhiteBoxDetector(fingerprint, reference)

@@ -21,13 +21,14 @@ from a4d.progress import track_progress
 from a4d_eval.attacks.classifiers import Classifier, load_classifier
 from a4d_eval.attacks.delivery import apply_compression, paste_into_canvases, read_attack_input
 from a4d_eval.attacks.registry import ATTACKS, DEFAULT_EPS, LARGE_SIZE, PAPER_ATTACKS, Attack
-from a4d_eval.attacks.sets import AttackSet, make_attack_set, select_correctly_classified
+from a4d_eval.attacks.sets import AttackSet, check_sanitized_success, make_attack_set, select_correctly_classified
 from a4d_eval.baselines.mahalanobis import Mahalanobis
 from a4d_eval.baselines.registry import BASELINES, BaselineContext
 from a4d_eval.budgets import Budget
 from a4d_eval.cache import Arrays
 from a4d_eval.datasets.layouts import MIN_IMAGES, Dataset, Sample, list_samples
 from a4d_eval.detector_under_test import DetectorUnderTest
+from a4d_eval.reporting.mistakes import Mistake, list_mistakes
 from a4d_export.tensors import DEVICE, retain_freed_memory
 
 NO_CLASSIFIER = "No classifier"
@@ -50,6 +51,7 @@ class Plan:
     clean_sources: Mapping[str, Sequence[Path]] = field(default_factory=dict)  # further sets for false alarms
     adaptive_targets: Sequence[str] = ()  # the detectors that the adaptive attack knows; the default is each in turn
     distinct_images: bool = False  # each classifier is attacked on other images
+    input_size: int | None = None  # of the classifiers; see `load_classifier`
 
     def open_detectors(self) -> list[DetectorUnderTest]:
         return [DetectorUnderTest(name, path, self.backend) for name, path in self.detectors.items()]
@@ -73,6 +75,8 @@ class Trial:
     ablations: dict[str, Scores] = field(default_factory=dict)
     examples: tuple[np.ndarray, np.ndarray] | None = None  # clean and attacked, successes first
     edge_correlations: np.ndarray | None = None
+    missed: dict[str, list[Mistake]] = field(default_factory=dict)  # for each detector
+    sanitized_success: np.ndarray | None = None  # only for the attacks that know the detector
 
 
 def filter_usable_images(plan: Plan) -> Plan:
@@ -117,10 +121,12 @@ def _initialize_worker(threads: int) -> None:
 
 
 def _run_classifier_trials(plan: Plan, name: str) -> list[Trial]:
-    classifier, detectors = load_classifier(name, plan.dataset), plan.open_detectors()
+    classifier, detectors = load_classifier(name, plan.dataset, plan.input_size), plan.open_detectors()
     context, index = _build_baseline_context(plan, detectors, classifier), plan.classifiers.index(name)
 
     def is_applicable(attack: Attack) -> bool:
+        if classifier.input_size != SIZE and attack.classifier_size != SIZE:  # it needs the model at another size
+            return False
         # An attack that targets no classifier runs once. So does one without a resize, which costs 16 times as much.
         if attack.classifier_size is None:
             return index == 0 and (classifier.accepts_any_size or not classifier.is_timm_model)
@@ -136,13 +142,14 @@ def _run_classifier_trials(plan: Plan, name: str) -> list[Trial]:
 def _run_attack_trials(
     plan: Plan, detectors: list[DetectorUnderTest], context: BaselineContext, base: Classifier, index: int, name: str
 ) -> Iterator[Trial]:
-    attack, dataset, classifier = ATTACKS[name], plan.dataset, base
-    if attack.classifier_size not in (SIZE, None):
+    attack, dataset, classifier = ATTACKS[name].fit_to_input_size(base.input_size), plan.dataset, base
+    if attack.classifier_size not in (base.input_size, None) and not attack.check_success:
         classifier = load_classifier(base.name, dataset, attack.classifier_size)
     classifier = classifier.replace_resize(attack.classifier_size, attack.antialias)
     large_samples = dataset.large_test or dataset.test
     samples = large_samples if attack.image_size == LARGE_SIZE else dataset.test
     count = plan.budget.get_attacked_count(base.name, name in PAPER_ATTACKS)
+    count = plan.budget.adaptive_images if attack.needs_detector else count
     start = index * count if plan.distinct_images else 0
     if not (targets := select_correctly_classified(base, dataset, samples[start:], count)):
         raise A4dError(f"{base.name} classifies no test image of {dataset.name} correctly, so none can be attacked")
@@ -163,7 +170,12 @@ def _run_attack_trials(
         order = np.argsort(~attack_set.success, kind="stable")[: len(attacked) if name == "fgsm" else 1]
         examples = attack_set.clean[order], attack_set.attacked[order]
         correlations = compute_edge_correlations(attack_set)
-        return Trial(target_name, title, attack_set.success, scores, ablations, examples, correlations)
+        missed = _list_missed_attacks(scores, targets, attacked, attack_set.success)
+        trial = Trial(target_name, title, attack_set.success, scores, ablations, examples, correlations, missed)
+        if not attack.needs_detector:
+            return trial
+        sanitized_success = check_sanitized_success(classifier, attack_set.attacked, attack_set.clean_predictions)
+        return replace(trial, sanitized_success=sanitized_success)
 
     if attack.needs_detector:  # every detector scores each attack, which also measures transfer between them
         for detector in (d for d in detectors if d.name in (plan.adaptive_targets or plan.detectors)):
@@ -191,7 +203,19 @@ def _run_external_trial(plan: Plan, title: str, directory: Path) -> Trial:
         scores[detector.name] = Scores(clean["score"], attacked["score"], attacked)
     context = _build_baseline_context(plan, detectors, None)
     scores |= _compute_baseline_scores(plan, context, "", *map(dataset.read_pixels, (dataset.test, samples)))
-    return Trial(NO_CLASSIFIER, title, None, scores)
+    missed = _list_missed_attacks(scores, samples, [sample.path for sample in samples], np.ones(len(samples), bool))
+    return Trial(NO_CLASSIFIER, title, None, scores, missed=missed)
+
+
+def _list_missed_attacks(
+    scores: Mapping[str, Scores], samples: Sequence[Sample], images: Sequence[Path] | np.ndarray, success: np.ndarray
+) -> dict[str, list[Mistake]]:
+    paths = [sample.path for sample in samples]
+    return {
+        name: list_mistakes(paths, images, each.attacked, success & ~each.verdicts["adversarial"])
+        for name, each in scores.items()
+        if each.verdicts
+    }
 
 
 def _build_baseline_context(

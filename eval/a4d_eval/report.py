@@ -10,8 +10,8 @@ import jinja2
 import numpy as np
 from tabulate import tabulate
 
-from a4d.cli.output_formats import escape_unprintable
-from a4d.model.metadata import Metadata, map_to_key
+from a4d.escaping import escape_unprintable
+from a4d.model.metadata import Metadata
 from a4d.storage import write_atomically
 from a4d_eval.attacks.registry import ATTACKS, PAPER_ATTACKS
 from a4d_eval.budgets import Budget
@@ -24,25 +24,29 @@ from a4d_eval.reporting.metrics import (
     compute_flagged_percent,
     compute_strict_flagged_percent,
 )
+from a4d_eval.reporting.mistakes import Mistake
 from a4d_eval.reporting.published import PUBLISHED
-from a4d_eval.reporting.serialization import to_stored_form
+from a4d_eval.reporting.serialization import map_to_key, to_stored_form
 
 
 @dataclass(frozen=True)
 class Cell:
     """One method against one attack on one classifier."""
 
-    classifier: str = map_to_key("classifier")
-    attack: str = map_to_key("attack")
-    method: str = map_to_key("method")
-    ablation: bool = map_to_key("ablation")
-    clean_count: int = map_to_key("clean_count")
-    success_rate: float | None = map_to_key("success_rate")
-    all: DetectionMetrics | None = map_to_key("all")
-    successful: DetectionMetrics | None = map_to_key("successful")
-    flagged: float | None = map_to_key("flagged")  # percent of the successful attacks, at the file's own threshold
+    classifier: str
+    attack: str
+    method: str
+    ablation: bool
+    clean_count: int
+    success_rate: float | None
+    all: DetectionMetrics | None
+    successful: DetectionMetrics | None
+    flagged: float | None  # percent of the successful attacks, at the file's own threshold
     strict_flagged: float | None = map_to_key("flagged_at_0.1")
-    published: float | None = map_to_key("published")
+    published: float | None = None
+    missed: Sequence[Mistake] = ()  # the successful attacks that pass
+    bypassed: float | None = None  # for an attacker who knows the detector, the percent of attacks that work and pass
+    sanitized_bypassed: float | None = None  # the same if each image that passes is then sanitized
 
     @property
     def counted(self) -> DetectionMetrics | None:
@@ -54,13 +58,13 @@ class Cell:
 class Report:
     """The figures of an evaluation, as report.json stores them."""
 
-    dataset: str = map_to_key("dataset")
-    eps: float = map_to_key("eps")
-    budget: Budget = map_to_key("budget")
-    detectors: dict[str, str] = map_to_key("detectors")
-    cells: list[Cell] = map_to_key("cells")
-    false_alarms: list[FalseAlarms] = map_to_key("false_alarms")
-    warnings: list[str] = map_to_key("warnings")
+    dataset: str
+    eps: float
+    budget: Budget
+    detectors: dict[str, str]
+    cells: list[Cell]
+    false_alarms: list[FalseAlarms]
+    warnings: list[str]
 
     def to_json(self) -> str:
         """Indented, but with each cell on one line, so that two runs can be compared by diff."""
@@ -179,11 +183,18 @@ def format_summary(report: Report) -> str:
     ]
     attack_headers = [header for name in names for header in (f"{name}\nflagged %", "\nat 0.1%", "\nAU-ROC")]
     clean_headers = [header for name in names for header in (f"{name}\nflagged %", "\nat 0.1%")]
+    bypass_rows = [
+        [escape_unprintable(text) for text in (cell.attack, cell.classifier, cell.method)]
+        + [cell.all.count, cell.bypassed, cell.sanitized_bypassed]
+        for cell in report.cells
+        if cell.all and cell.bypassed is not None
+    ]
     tables = (
+        (bypass_rows, ["Attacker", "classifier", "detector", "count", "works and passes %", "with sanitize %"]),
         (attack_rows, ["\nSuccessful attacks", "\ncount", *attack_headers]),
         (clean_rows, ["\nClean images", "\ncount", *clean_headers]),
     )
-    sections = [tabulate(rows, headers, floatfmt=".1f", missingval="-") for rows, headers in tables]
+    sections = [tabulate(rows, headers, floatfmt=".1f", missingval="-") for rows, headers in tables if rows]
     return "\n\n".join([*sections, *(escape_unprintable(f"Warning: {warning}") for warning in report.warnings)])
 
 
@@ -206,10 +217,14 @@ def _group_counted_cells(cells: Sequence[Cell]) -> dict[str, dict[str, list[tupl
 
 def _build_cell(plan: Plan, trial: Trial, method: str, scores: Scores, metadata: Metadata | None) -> Cell:
     counted = slice(None) if trial.success is None else trial.success
-    flagged = strict_flagged = None
+    flagged = strict_flagged = bypassed = sanitized_bypassed = None
     if scores.verdicts and metadata:
         flagged = compute_flagged_percent(scores.verdicts["adversarial"][counted])
         strict_flagged = compute_strict_flagged_percent(scores.verdicts["p_value"][counted], metadata)
+        if trial.sanitized_success is not None:
+            passed = ~scores.verdicts["adversarial"]
+            bypassed = compute_flagged_percent(trial.success & passed)
+            sanitized_bypassed = compute_flagged_percent(trial.sanitized_success & passed)
     columns = [ATTACKS[name].title for name in PAPER_ATTACKS]
     published_name = "paper" if metadata and not metadata.has_residual else method
     row = PUBLISHED.get((trial.classifier, published_name)) if plan.dataset.name == "Tiny-ImageNet" else None
@@ -225,6 +240,9 @@ def _build_cell(plan: Plan, trial: Trial, method: str, scores: Scores, metadata:
         flagged,
         strict_flagged,
         row[columns.index(trial.attack)] if row and trial.attack in columns and plan.eps == 8 else None,
+        trial.missed.get(method, ()),
+        bypassed,
+        sanitized_bypassed,
     )
 
 

@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from a4d.cli import main
 from a4d.errors import A4dError
 from a4d_calibrate.calibration import calibrate
 from a4d_eval.baselines.registry import BASELINES
-from a4d_eval.budgets import Budget
+from a4d_eval.budgets import BUDGETS, Budget
 from a4d_eval.datasets.layouts import load_dataset
 from a4d_eval.evaluation import Plan, filter_usable_images
 from a4d_eval.report import evaluate, format_summary
 from a4d_eval.reporting import false_alarms
-from support import add_binary_noise, run_cli, save_images
+from a4d_eval.reporting.mistakes import MAX_THUMBNAIL_COUNT
+from support import add_binary_noise, save_images
 
 pytestmark = pytest.mark.slow
 SMALL = Budget(clean=12, attacked=4, tuning=3)
@@ -39,16 +41,44 @@ def test_a_report_has_every_method_and_figure_and_names_stay_text(model, photos,
     assert list(stored["cells"][0]["all"]) == ["count", "auroc", "low", "high", "caught_at_1", "caught_at_5"]
     page = (tmp_path / "report.html").read_text()
     assert "&lt;b&gt;$x$" in page and "<i>" not in page
-    assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 6
+    assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"} and page.count("data:image/png") == 6
 
 
-def test_the_command_scores_images_attacked_elsewhere(model, photos, photo_directory, tmp_path):
+def run_eval(output_directory, *options):
+    assert main(["eval", *map(str, options), "-o", str(output_directory)]) == 0
+    return json.loads((output_directory / "report.json").read_text()), (output_directory / "report.html").read_text()
+
+
+def test_the_command_scores_images_attacked_elsewhere(model, photos, tmp_path):
+    clean = save_images(photos[:12], tmp_path / "clean")
     attacked = save_images(add_binary_noise(photos[:5]), tmp_path / "attacked")
-    process = run_cli("eval", model(), "--data", photo_directory, "--attacked", attacked, "--no-edits", "-o", tmp_path)
-    assert process.returncode == 0, process.stderr
-    cell = json.loads((tmp_path / "report.json").read_text())["cells"][0]
+    cell = run_eval(tmp_path, model(), "--data", clean, "--attacked", attacked, "--no-edits")[0]["cells"][0]
     assert cell["flagged"] == 100
     assert (cell["attack"], cell["success_rate"], cell["all"]["auroc"]) == ("Attacked elsewhere", None, 100)
+
+
+def test_the_report_names_and_shows_missed_and_wrongly_flagged_images(model, photos, tmp_path):
+    clean = save_images(add_binary_noise(photos[:10], 16), tmp_path / "<i>noisy")
+    attacked = save_images([photos[1], add_binary_noise(photos[1], 16)], tmp_path / "attacked")
+    options = "--data", clean, "--attacked", attacked, "--no-edits", "--no-baselines"
+    stored, page = run_eval(tmp_path, model(), *options)
+    assert [mistake["path"] for mistake in stored["cells"][0]["missed"]] == [str(attacked / "000.png")]
+    (flagged,) = stored["false_alarms"][0]["flagged_images"].values()
+    assert len(flagged) == 8 and list(flagged[0]) == ["path", "score"]
+    assert page.count("&lt;i&gt;noisy/") == 8 and "<i>" not in page and str(attacked / "000.png") in page
+    assert page.count("data:image/jpeg") == 1 + MAX_THUMBNAIL_COUNT
+
+
+def test_the_command_measures_three_attackers_on_a_32_pixel_classifier(
+    own_models, photos, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setitem(BUDGETS, "default", Budget(attacked=3, adaptive_images=2, adaptive_steps=10))
+    options = "--classifier", "own_models:build_for_32_pixels", "--attacks", "fgsm", "--adaptive", "--no-edits"
+    stored, page = run_eval(tmp_path, "--data", save_images(photos[:10], tmp_path / "clean"), *options)
+    attackers = [cell for cell in stored["cells"] if cell["sanitized_bypassed"] is not None]
+    assert [cell["all"]["count"] for cell in attackers] == [2, 2, 2] and stored["cells"][0]["success_rate"] == 100
+    assert all(cell["bypassed"] == 50 * len(cell["missed"]) for cell in attackers)
+    assert "Attackers who know the detector" in page and "works and passes" in capsys.readouterr().out
 
 
 def test_images_that_calibrated_a_detector_are_not_tested_on(model, photo_directory, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import pkgutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,8 @@ PAPER_CLASSIFIERS = {
     "ConvNeXt-Tiny": "convnext_tiny.fb_in1k",
 }
 PROBE_IMAGES_PER_CLASS = 100
+CANDIDATE_INPUT_SIZES = (SIZE, 32, 28, 64, 96, 128, 256, 299, 384)
+MAX_THUMBNAIL_SIZE = 96  # a timm model that was trained at or below this size is not run at 224 pixels
 
 
 class Network(nn.Module):
@@ -73,6 +76,10 @@ class Classifier:
         return compute_digest(self.name, self.network.size, self.network.antialias, code, *weights)
 
     @property
+    def input_size(self) -> int:
+        return self.network.size or SIZE
+
+    @property
     def accepts_any_size(self) -> bool:
         return self.is_timm_model and not getattr(self.network.body, "pretrained_cfg", {}).get("fixed_input_size")
 
@@ -109,10 +116,15 @@ class Classifier:
         return self.compute_logits(pixels).argmax(1)
 
 
-def load_classifier(name: str, dataset: Dataset | None = None, size: int = SIZE) -> Classifier:
-    """A timm model, fitted to the dataset's classes if it has any, or a user's own `module:callable`."""
+def load_classifier(name: str, dataset: Dataset | None = None, size: int | None = None) -> Classifier:
+    """A timm model, fitted to the dataset's classes if it has any, or a user's own `module:callable`.
+
+    `size` is the side of its input. The default is 224, unless the model needs or was trained at a thumbnail's size.
+    """
     if ":" in name and not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
-        return Classifier(name, _freeze(Network(_import_user_model(name), size)))
+        network = _freeze(Network(_import_user_model(name), None))
+        network.size = _find_input_size(name, network, (size,) if size else CANDIDATE_INPUT_SIZES)
+        return Classifier(name, network)
     timm_name = {key.lower(): value for key, value in PAPER_CLASSIFIERS.items()}.get(name.lower(), name)
     title = {value: key for key, value in PAPER_CLASSIFIERS.items()}.get(timm_name, name)
     network = load_timm_network(timm_name, size)
@@ -129,15 +141,17 @@ def load_classifier(name: str, dataset: Dataset | None = None, size: int = SIZE)
     return Classifier(title, _freeze(network), has_labels=True)
 
 
-def load_timm_network(name: str, size: int = SIZE) -> Network:
+def load_timm_network(name: str, size: int | None = None) -> Network:
     try:
         config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-        options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
+        options: dict[str, Any] = {"img_size": size or SIZE} if config and config.fixed_input_size else {}
         body: Any = timm.create_model(name, pretrained=True, **options).eval()
     except Exception as error:  # an unknown name or a download failure, which has many types
         raise A4dError(f"cannot load the timm model {name!r}: {format_error(error)}") from error
     if isinstance(body, timm.models.ResNet):
         _fold_batch_norms(body)
+    trained_size = body.pretrained_cfg["input_size"][-1]
+    size = size or (trained_size if trained_size <= MAX_THUMBNAIL_SIZE else SIZE)
     return _freeze(Network(body, size, body.pretrained_cfg["mean"], body.pretrained_cfg["std"]))
 
 
@@ -152,6 +166,23 @@ def _import_user_model(name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise A4dError(f"{name} must return a torch.nn.Module that takes Nx3xHxW in [0, 1] and returns logits")
     return model
+
+
+def _find_input_size(name: str, network: Network, sizes: Sequence[int]) -> int:
+    """Return the first of `sizes` at which the model gives one row of logits for each image."""
+    causes = []
+    for size in sizes:
+        try:
+            logits = network(torch.zeros(2, 3, size, size, device=DEVICE))
+        except Exception as error:  # the user's model may raise any type
+            causes.append(format_error(error))
+            continue
+        if logits.ndim == 2 and len(logits) == 2:
+            return size
+        causes.append(f"its output for 2 images has the shape {tuple(logits.shape)}")
+    raise A4dError(
+        f"{name} gives no logits for Nx3x{sizes[0]}x{sizes[0]} images ({causes[0]}); state its size with --input-size"
+    )
 
 
 def _freeze(network: Network) -> Network:

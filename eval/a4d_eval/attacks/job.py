@@ -1,20 +1,11 @@
 """The input of an attack function."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from a4d_eval.attacks.white_box import WhiteBoxDetector
 from a4d_eval.budgets import Budget
-
-
-@dataclass(frozen=True)
-class WhiteBoxDetector:
-    """What an adaptive attacker has: a differentiable score, and the threshold to stay below."""
-
-    fingerprint: str
-    score: Callable[[Tensor], Tensor]
-    threshold: float
 
 
 @dataclass(frozen=True)
@@ -26,3 +17,8 @@ class AttackJob:
     budget: Budget
     seed: int
     detector: WhiteBoxDetector | None = None
+    targeted: bool = False  # whether `labels` are the classes to reach, not the classes to leave
+
+    def compute_step_size(self, step_count: int) -> float:
+        """The steps together span 2.5 eps, as in Madry et al., so that they can cross the whole range."""
+        return self.eps * min(2.5 / step_count, 1)

@@ -8,16 +8,21 @@ import numpy as np
 import torch
 import torchattacks
 
+from a4d.image.sanitize import sanitize
 from a4d.progress import track_progress
 from a4d_eval.attacks.classifiers import Classifier
 from a4d_eval.attacks.delivery import apply_compression
-from a4d_eval.attacks.job import AttackJob, WhiteBoxDetector
+from a4d_eval.attacks.evasion import descend_until_passed
+from a4d_eval.attacks.job import AttackJob
 from a4d_eval.attacks.registry import DEFAULT_EPS, Attack
+from a4d_eval.attacks.white_box import WhiteBoxDetector
 from a4d_eval.budgets import Budget
 from a4d_eval.cache import CHUNK_SIZE, Arrays, compute_cached, compute_code_digest, concatenate_chunks
 from a4d_eval.datasets.layouts import Dataset, Sample
 from a4d_export.tensors import DEVICE, to_pixel_values, to_tensor
 from a4d_export.training.edits import round_to_pixels
+
+NO_CLASS = -1  # the prediction for an attack that targets no classifier
 
 
 @dataclass(frozen=True)
@@ -42,23 +47,31 @@ def make_attack_set(
     eps: float = DEFAULT_EPS,
     seed: int = 0,
     detector: WhiteBoxDetector | None = None,
+    target_class: int | None = None,
 ) -> AttackSet:
-    """Attack the classifier's own prediction for each image."""
+    """Change the classifier's own prediction for each image: to `target_class` if it is given, else to any other."""
     eps = float(eps if attack.eps is None else attack.eps)
     model = classifier.get_network(budget.bfloat16 and not attack.needs_fp32)
-    clean_predictions = classifier.predict(clean)
+    targeted = target_class is not None
+
+    def predict(images: np.ndarray) -> np.ndarray:
+        return np.full(len(images), NO_CLASS) if attack.check_success else classifier.predict(images)
+
+    clean_predictions = predict(clean)
+    classes = np.full(len(clean), target_class) if targeted else clean_predictions
 
     def craft_chunk(start: int) -> Arrays:
         torch.manual_seed(seed + start)
         images = to_tensor(clean[start : start + CHUNK_SIZE])
-        labels = torch.tensor(clean_predictions[start : start + CHUNK_SIZE], device=DEVICE)
-        attacked = attack.craft(AttackJob(model, images, labels, eps / 255, budget, seed + start, detector))
+        labels = torch.tensor(classes[start : start + CHUNK_SIZE], device=DEVICE)
+        attacked = attack.craft(AttackJob(model, images, labels, eps / 255, budget, seed + start, detector, targeted))
         return {"perturbation": to_pixel_values(attacked - images).astype(np.float16)}
 
-    code = (compute_code_digest(attack.craft), torchattacks.__version__)
+    functions = [attack.craft, *((descend_until_passed, sanitize) if attack.needs_detector else ())]
+    code = (*map(compute_code_digest, functions), torchattacks.__version__)
     settings = [getattr(budget, name) for name in attack.budget_fields]
     targets = (None if attack.check_success else classifier.fingerprint, detector and detector.fingerprint)
-    key = (code, eps, settings, targets, model.dtype)
+    key = (attack.title, code, eps, settings, targets, target_class, model.dtype)
     starts = range(0, len(clean), CHUNK_SIZE)
     chunks = (
         compute_cached(partial(craft_chunk, start), clean[start : start + CHUNK_SIZE], seed + start, key)
@@ -67,9 +80,15 @@ def make_attack_set(
     label = f"{attack.title} on {classifier.name}"
     perturbation = concatenate_chunks(list(track_progress(chunks, len(starts), label)))["perturbation"]
     attacked = apply_compression(attack, round_to_pixels(clean + perturbation.astype(np.float32)))
-    predictions = classifier.predict(attacked)
-    success = attack.check_success(clean, attacked) if attack.check_success else predictions != clean_predictions
+    predictions = predict(attacked)
+    success = attack.check_success(clean, attacked) if attack.check_success else (predictions == classes) == targeted
     return AttackSet(clean, attacked, perturbation, clean_predictions, predictions, success)
+
+
+def check_sanitized_success(classifier: Classifier, attacked: np.ndarray, original_classes: np.ndarray) -> np.ndarray:
+    """Return whether each attack still works after `sanitize`, with seeds that its attacker did not know."""
+    sanitized = np.stack([sanitize(image, seed=seed) for seed, image in enumerate(attacked)])
+    return classifier.predict(sanitized) != original_classes
 
 
 def select_correctly_classified(

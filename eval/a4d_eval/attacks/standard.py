@@ -7,30 +7,44 @@ from torch import Tensor, nn
 from a4d_eval.attacks.job import AttackJob
 
 
+def _run_attack(attack: torchattacks.attack.Attack, job: AttackJob) -> Tensor:
+    if job.targeted:
+        attack.set_mode_targeted_by_label(quiet=True)
+    return attack(job.images, job.labels)
+
+
+def _run_iterative_attack(attack_class: type[torchattacks.attack.Attack], job: AttackJob) -> Tensor:
+    step_count = job.budget.pgd_steps
+    return _run_attack(
+        attack_class(job.model, eps=job.eps, alpha=job.compute_step_size(step_count), steps=step_count), job
+    )
+
+
 def run_fgsm(job: AttackJob) -> Tensor:
-    return torchattacks.FGSM(job.model, eps=job.eps)(job.images, job.labels)
+    return _run_attack(torchattacks.FGSM(job.model, eps=job.eps), job)
 
 
 def run_pgd(job: AttackJob) -> Tensor:
-    return torchattacks.PGD(job.model, eps=job.eps, alpha=job.eps / 4)(job.images, job.labels)
+    return _run_iterative_attack(torchattacks.PGD, job)
 
 
 def run_bim(job: AttackJob) -> Tensor:
-    return torchattacks.BIM(job.model, eps=job.eps, alpha=job.eps / 4)(job.images, job.labels)
+    return _run_iterative_attack(torchattacks.BIM, job)
 
 
 def run_ti_fgsm(job: AttackJob) -> Tensor:
-    return torchattacks.TIFGSM(job.model, eps=job.eps, alpha=job.eps / 4)(job.images, job.labels)
+    return _run_iterative_attack(torchattacks.TIFGSM, job)
 
 
 def run_pgd_l2(job: AttackJob) -> Tensor:
-    return torchattacks.PGDL2(job.model, eps=job.eps, alpha=job.eps / 4)(job.images, job.labels)
+    return _run_iterative_attack(torchattacks.PGDL2, job)
 
 
 def run_autoattack(job: AttackJob) -> Tensor:
     classes = job.model(job.images[:1]).shape[1]
     attack = torchattacks.AutoAttack(job.model, eps=job.eps, n_classes=min(10, classes), seed=job.seed)
     apgd, targeted_apgd, fab, square = attack._autoattack.attacks
+    apgd.steps = targeted_apgd.steps = fab.steps = job.budget.pgd_steps
     square.n_queries = job.budget.autoattack_queries
     if classes < 4:  # the targeted loss reads the fourth-largest logit
         attack._autoattack.attacks = [apgd, fab, square]
@@ -38,12 +52,23 @@ def run_autoattack(job: AttackJob) -> Tensor:
 
 
 def run_cw(job: AttackJob) -> Tensor:
-    return torchattacks.CW(job.model, steps=job.budget.cw_steps)(job.images, job.labels)
+    return _run_attack(torchattacks.CW(job.model, steps=job.budget.cw_steps), job)
+
+
+def _build_square_attack(job: AttackJob) -> torchattacks.Square:
+    return torchattacks.Square(job.model, eps=job.eps, n_queries=job.budget.square_queries, seed=job.seed)
 
 
 def run_square(job: AttackJob) -> Tensor:
-    attack = torchattacks.Square(job.model, eps=job.eps, n_queries=job.budget.square_queries, seed=job.seed)
-    return attack(job.images, job.labels)
+    """An image on which the attack fails is returned unchanged."""
+    return _build_square_attack(job)(job.images, job.labels)
+
+
+def run_square_to_last_query(job: AttackJob) -> Tensor:
+    """Return each image's best query, whether or not it succeeded, as a service under attack would receive it."""
+    attack = _build_square_attack(job)
+    attack.init_hyperparam(job.images)
+    return attack.attack_single_run(job.images, job.labels)[1]
 
 
 class _LogitSubset(nn.Module):

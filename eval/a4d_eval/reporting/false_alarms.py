@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from PIL import Image
 
 from a4d.image.decode import Source, read_native_frame
 from a4d.image.resize import read_first_frame
-from a4d.model.metadata import map_to_key
 from a4d.progress import track_progress
 from a4d_eval.detector_under_test import DetectorUnderTest
 from a4d_eval.reporting.metrics import compute_flagged_percent, compute_strict_flagged_percent
+from a4d_eval.reporting.mistakes import Mistake, list_mistakes
+from a4d_eval.reporting.serialization import map_to_key
 from a4d_export.training.drawings import DRAWINGS
 from a4d_export.training.edits import EDITS
 
@@ -27,10 +28,11 @@ DRAWING_SEED = 2027  # not the seed that training uses
 class FalseAlarms:
     """For each detector, the percent flagged at the file's threshold, and at a rate of 0.1%."""
 
-    images: str = map_to_key("images")
-    count: int = map_to_key("count")
-    percent: dict[str, float | None] = map_to_key("percent")
+    images: str
+    count: int
+    percent: dict[str, float | None]
     strict_percent: dict[str, float | None] = map_to_key("percent_at_0.1")
+    flagged_images: dict[str, list[Mistake]] = field(default_factory=dict)  # drawings and documents have no file
 
 
 def draw_chart(rng: np.random.Generator) -> Image.Image:
@@ -48,6 +50,30 @@ def draw_chart(rng: np.random.Generator) -> Image.Image:
     return Image.open(buffer)
 
 
+def list_synthetic_sets(originals: Sequence[Source], drawing_count: int) -> dict[str, Callable[[], Iterable[Source]]]:
+    """Return a generator for each harmless edit of `originals`, for each kind of drawing, and for documents."""
+
+    def generate_edited(edit: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
+        return (edit(read_native_frame(original)) for original in originals)
+
+    def generate_drawings(draw: Callable[[np.random.Generator], Image.Image]) -> Iterator[Image.Image]:
+        rng = np.random.default_rng(DRAWING_SEED)
+        return (draw(rng) for _ in range(drawing_count))
+
+    def generate_documents() -> Iterator[bytes]:
+        rng, pages = np.random.default_rng(DRAWING_SEED), [Image.fromarray(read_first_frame(p)) for p in originals]
+        for _ in range(drawing_count):
+            first, *rest = (pages[index] for index in rng.integers(len(pages), size=PAGE_COUNT))
+            first.save(buffer := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
+            yield buffer.getvalue()
+
+    return {
+        **{name: partial(generate_edited, edit) for name, edit in EDITS.items()},
+        **{name: partial(generate_drawings, draw) for name, draw in (DRAWINGS | {"Charts": draw_chart}).items()},
+        f"{PAGE_COUNT}-page TIFFs": generate_documents,
+    }
+
+
 def count_false_alarms(
     detectors: Sequence[DetectorUnderTest],
     clean: Sequence[Path],
@@ -55,35 +81,19 @@ def count_false_alarms(
     others: Mapping[str, Sequence[Path]],
 ) -> list[FalseAlarms]:
     """Each edit is applied to the first `edited_count` of `clean`. `others` are further sets, scored unedited."""
-    originals = clean[:edited_count]
-
-    def generate_edited(edit: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
-        return (edit(read_native_frame(path)) for path in originals)
-
-    def generate_drawings(draw: Callable[[np.random.Generator], Image.Image]) -> Iterator[Image.Image]:
-        rng = np.random.default_rng(DRAWING_SEED)
-        return (draw(rng) for _ in range(max(len(originals) // 3, 1)))
-
-    def generate_documents() -> Iterator[bytes]:
-        rng, pages = np.random.default_rng(DRAWING_SEED), [Image.fromarray(read_first_frame(p)) for p in originals]
-        for _ in range(max(len(originals) // 3, 1)):
-            first, *rest = (pages[index] for index in rng.integers(len(pages), size=PAGE_COUNT))
-            first.save(buffer := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
-            yield buffer.getvalue()
-
-    sets: dict[str, Callable[[], Iterable[Source]]] = {
-        name: partial(iter, paths) for name, paths in {"Unedited": clean, **others}.items()
-    }
-    if edited_count:
-        sets |= {name: partial(generate_edited, edit) for name, edit in EDITS.items()}
-        sets |= {name: partial(generate_drawings, draw) for name, draw in (DRAWINGS | {"Charts": draw_chart}).items()}
-        sets[f"{PAGE_COUNT}-page TIFFs"] = generate_documents
+    files, originals = {"Unedited": clean, **others}, clean[:edited_count]
+    sets: dict[str, Callable[[], Iterable[Source]]] = {name: partial(iter, paths) for name, paths in files.items()}
+    if originals:
+        sets |= list_synthetic_sets(originals, max(len(originals) // 3, 1))
     rows = []
     for name, generate_images in track_progress(sets.items(), len(sets), "false alarms"):
-        percent, strict_percent = {}, {}
+        percent, strict_percent, flagged = {}, {}, {}
         for detector in detectors:
             verdicts = detector.score_sources(generate_images())
             percent[detector.name] = compute_flagged_percent(verdicts["adversarial"])
             strict_percent[detector.name] = compute_strict_flagged_percent(verdicts["p_value"], detector.metadata)
-        rows.append(FalseAlarms(name, len(verdicts["score"]), percent, strict_percent))
+            paths = files.get(name, originals if name in EDITS else ())
+            is_flagged = verdicts["adversarial"][: len(paths)]
+            flagged[detector.name] = list_mistakes(paths, paths, verdicts["score"], is_flagged)
+        rows.append(FalseAlarms(name, len(verdicts["score"]), percent, strict_percent, flagged))
     return rows

@@ -6,7 +6,8 @@ import numpy as np
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from a4d.model.false_alarm import compute_alarm_rank
-from a4d.model.metadata import Metadata, map_to_key
+from a4d.model.metadata import Metadata
+from a4d_eval.reporting.serialization import map_to_key
 
 RESAMPLES = 1000
 STRICT_RATE = 0.001
@@ -14,10 +15,10 @@ STRICT_RATE = 0.001
 
 @dataclass(frozen=True)
 class DetectionMetrics:
-    count: int = map_to_key("count")
-    auroc: float = map_to_key("auroc")
-    low: float = map_to_key("low")  # the 95% bootstrap interval
-    high: float = map_to_key("high")
+    count: int
+    auroc: float
+    low: float  # the 95% bootstrap interval
+    high: float
     detection_at_1: float | None = map_to_key("caught_at_1")  # at the threshold that flags 1% of the clean images
     detection_at_5: float | None = map_to_key("caught_at_5")
 

@@ -5,7 +5,7 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
 from a4d.cli.options import Subcommands, add_command, expand_paths
-from a4d.cli.output_formats import escape_unprintable
+from a4d.escaping import escape_unprintable
 from a4d.image.sanitize import DEFAULT_STRENGTH, MAX_STRENGTH, check_strength
 from a4d.image.sanitized_files import sanitize_files
 from a4d.progress import track_progress

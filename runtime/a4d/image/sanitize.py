@@ -63,7 +63,7 @@ def sanitize_frames(
     rng = np.random.default_rng(seed)
     with closing(decode_frames(image, True, admission)) as frames:
         for frame in frames:
-            rows, columns = (sample_resampling(length, strength, rng) for length in frame.shape[:2])
+            rows, columns = sample_warp(frame.shape[0], frame.shape[1], strength, rng)
             yield _recompress(_warp(_flatten_alpha(frame), rows, columns), compute_jpeg_quality(strength))
 
 
@@ -76,7 +76,11 @@ def compute_jpeg_quality(strength: float) -> int:
     return round(95 - 20 * strength)
 
 
-def sample_resampling(length: int, strength: float, rng: np.random.Generator) -> Resampling:
+def sample_warp(height: int, width: int, strength: float, rng: np.random.Generator) -> tuple[Resampling, Resampling]:
+    return _sample_resampling(height, strength, rng), _sample_resampling(width, strength, rng)
+
+
+def _sample_resampling(length: int, strength: float, rng: np.random.Generator) -> Resampling:
     """Draw a piecewise-linear displacement of one axis. It is zero at both ends, so that no content is cropped."""
     knots = np.linspace(0, length - 1, max(length // KNOT_SPACING, 2) + 1)
     displacements = rng.choice([-1, 1]) * (MIN_DISPLACEMENT + DISPLACEMENT_RANGE * strength * rng.random(len(knots)))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from a4d.cli import main
 from a4d_eval.bench import gpu_check
 from a4d_eval.bench.plot import draw_plot
 from a4d_eval.bench.random_clip import RandomClip
@@ -16,6 +17,7 @@ from support import run_cli
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.soak
 def test_bench_times_each_backend_and_peer(model, small_photo_directory, tmp_path):
     options = "--batch", 2, "--rounds", 1, "--size", "320x240", "--files", small_photo_directory, "-o", tmp_path
     process = run_cli("bench", model(), "--peers", *options)
@@ -29,6 +31,14 @@ def test_bench_times_each_backend_and_peer(model, small_photo_directory, tmp_pat
     assert names["pixels"] >= own | {"PyTorch eager", "stock ONNX Runtime", "stock OpenVINO"}
     assert all(row["peak_megabytes"] for row in actual["rows"] if row["source"] == "files" and not row["peer"])
     assert set(actual["cold_start_seconds"]) >= own and "vs peer" in process.stdout and "openvino" in actual["versions"]
+    assert Image.open(tmp_path / "bench.png").width == 1100
+
+
+def test_bench_times_each_source(model, small_photo_directory, tmp_path):
+    options = "--backend", "cpu", "--batch", 2, "--rounds", 1, "--size", "320x240", "--files", small_photo_directory
+    assert main(list(map(str, ["bench", model(), *options, "-o", tmp_path]))) == 0
+    sources = dict.fromkeys(row["source"] for row in json.loads((tmp_path / "bench.json").read_text())["rows"])
+    assert list(sources) == ["320x240 frame", "320x240 JPEG", "224x224 array", "files", "pixels"]
     assert Image.open(tmp_path / "bench.png").width == 1100
 
 
