@@ -14,7 +14,9 @@ def compute_rms(actual, expected):
     return np.sqrt(np.mean((np.asarray(actual, float) - expected) ** 2))
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (2, 57), (301, 17), (224, 224), pytest.param((330, 65_600), marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (2, 57), (301, 17), (224, 224), pytest.param((330, 65_600), marks=pytest.mark.soak)]
+)
 def test_the_size_and_a_flat_colour_are_kept(shape):
     sanitized = sanitize(np.full((*shape, 3), (200, 90, 30), np.uint8))
     assert (sanitized.shape, sanitized.dtype) == ((*shape, 3), np.uint8)
