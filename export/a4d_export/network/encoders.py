@@ -9,7 +9,7 @@ from a4d_export.network.tiles import BLOCK_VALUE_COUNT, CELL_VALUE_COUNT, CELLS_
 class TileEncoder(nn.Module):
     """Maps ...×49×192 pixel values and the tiles' context to `width` features and a logit for each tile.
 
-    Fine filters read each cell, and coarse filters each block. A logarithm compresses their magnitudes. With a
+    Fine filters read each cell, and coarse filters each block. A fourth root compresses their magnitudes. With a
     `cell_width`, a layer reads each cell's magnitudes. Without one, they are summed over the block, which is cheaper.
     """
 
@@ -25,10 +25,10 @@ class TileEncoder(nn.Module):
     def forward(self, tiles: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         fine = self.fine_filters(tiles.reshape(-1, CELL_VALUE_COUNT)).abs()
         if self.cell_layers:
-            fine = _average_rows(self.cell_layers(fine.log1p()), CELLS_PER_BLOCK)
+            fine = _average_rows(self.cell_layers(_compress(fine)), CELLS_PER_BLOCK)
         else:
-            fine = _average_rows(fine, CELLS_PER_BLOCK).log1p()
-        coarse = self.coarse_filters(tiles.reshape(-1, BLOCK_VALUE_COUNT)).abs().log1p()
+            fine = _compress(_average_rows(fine, CELLS_PER_BLOCK))
+        coarse = _compress(self.coarse_filters(tiles.reshape(-1, BLOCK_VALUE_COUNT)).abs())
         summary = _average_rows(self.block_layers(torch.cat([fine, coarse], 1)), tiles.shape[-2])
         features = self.tile_layers(torch.cat([summary, context.reshape(-1, CONTEXT_WIDTH)], 1))
         return features.view(*tiles.shape[:-2], -1), self.output(features).view(tiles.shape[:-2])
@@ -39,5 +39,10 @@ def build_layers(*widths: int) -> nn.Sequential:
     return nn.Sequential(*(part for sizes in zip(widths, widths[1:]) for part in (nn.Linear(*sizes), nn.ReLU(True))))
 
 
+def _compress(magnitudes: Tensor) -> Tensor:
+    """Two square roots take a sixth of the time of a logarithm in ONNX Runtime."""
+    return (magnitudes + 1).sqrt().sqrt()
+
+
 def _average_rows(rows: Tensor, group_size: int) -> Tensor:
-    return rows.view(-1, group_size, rows.shape[1]).mean(1)
+    return rows.view(-1, group_size, rows.shape[1]).sum(1) / group_size

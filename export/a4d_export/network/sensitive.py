@@ -27,17 +27,17 @@ class SensitiveBranch(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.screen = TileEncoder(16, 8, 0, [32], SCREEN_WIDTH)
+        self.screen = TileEncoder(16, 16, 0, [32], SCREEN_WIDTH)
         self.detail = TileEncoder(48, 32, 32, [64, 64], DETAIL_WIDTH)
         self.values = nn.Linear(DETAIL_WIDTH, POOLED_WIDTH)
         self.attention = nn.Linear(DETAIL_WIDTH, POOLED_WIDTH)
-        pooled_width = 3 * POOLED_WIDTH + 2 * SCREEN_WIDTH + CONTEXT_WIDTH
+        pooled_width = 3 * POOLED_WIDTH + 2 * SCREEN_WIDTH + CONTEXT_WIDTH - 1
         self.view_layers = build_layers(pooled_width, HIDDEN_WIDTH, HIDDEN_WIDTH)
         self.output = nn.Linear(HIDDEN_WIDTH, 1)
 
-    def forward(self, tiles: Tensor, layout: TileLayout) -> SensitiveOutputs:
+    def forward(self, tiles: Tensor, layout: TileLayout, selected_count: int = SELECTED_TILE_COUNT) -> SensitiveOutputs:
         screen_features, screen_logits = self.screen(tiles, layout.context)
-        indices, gates = _select_tiles(screen_logits + PADDING_LOGIT * (1 - layout.groups.sum(1)))
+        indices, gates = _select_tiles(screen_logits + PADDING_LOGIT * (1 - layout.groups.sum(1)), selected_count)
         context = _gather_tiles(layout.context, indices)
         features, selected_logits = self.detail(_gather_tiles(tiles, indices), context)
 
@@ -47,26 +47,26 @@ class SensitiveBranch(nn.Module):
             (attention * values).sum(1),
             _average_groups(values, torch.stack([1 - is_crop, is_crop], 1) * gates[:, None]),
             _average_groups(screen_features, layout.groups),
-            layout.context[:, 0],
+            layout.context[:, 0, 1:],
         ]
         logit = self.output(self.view_layers(torch.cat(pooled, 1)))[:, 0]
         return SensitiveOutputs(logit, screen_logits, indices, selected_logits)
 
 
-def _select_tiles(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the indices of the highest logits, and a gate in [0, 1] for each.
+def _select_tiles(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the indices of the `count` highest logits, and a gate in [0, 1] for each.
 
     A gate falls to zero as its logit nears that of the first tile left out, so a rounding error that exchanges the two
     barely moves the score. If all the logits are tied, as in a periodic image, every gate is open.
     """
-    ranked, indices = pad(logits, (0, 1), value=PADDING_LOGIT).topk(SELECTED_TILE_COUNT + 1)
+    ranked, indices = pad(logits, (0, 1), value=PADDING_LOGIT).topk(count + 1)
     margins = GATE_SLOPE * (ranked[:, :-1] - ranked[:, -1:])
     return indices[:, :-1], (margins + (1 - margins[:, :1]).relu()).clamp(max=1)
 
 
 def _gather_tiles(values: Tensor, indices: Tensor) -> Tensor:
     offsets = torch.arange(values.shape[0], device=values.device)[:, None] * values.shape[1]
-    return values.flatten(0, 1).index_select(0, (indices + offsets).flatten()).unflatten(0, (-1, SELECTED_TILE_COUNT))
+    return values.flatten(0, 1).index_select(0, (indices + offsets).flatten()).unflatten(0, (-1, indices.shape[1]))
 
 
 def _average_groups(features: Tensor, weights: Tensor) -> Tensor:
