@@ -5,17 +5,20 @@ DEMO := $(VENV)/.installed-eval-openvino
 DEV := $(VENV)/.installed-dev
 BUDGET ?= default
 SEED ?= 0
+DATA ?= build/data
 MODELS := $(foreach method,paper fused fast,build/models/$(method)-fp32.onnx build/models/$(method)-int8.onnx)
 MODEL_SOURCES := $(wildcard $(addsuffix /*.py,calibrate/* export/* export/*/graph) export/*/*/*.npz)
 # A prefix that holds ONNX Runtime, libjpeg-turbo, libpng, libwebp, zlib, libexif and nlohmann_json.
 CPP_DEPS ?= build/cpp-deps
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
+CONDA_CREATE = $(or $(CONDA),$(error install micromamba or conda; see docs/cpp.md)) create --yes --quiet \
+	--prefix $(abspath $@) --override-channels --channel conda-forge
 CMAKE := cmake -S runtime/cpp -DCMAKE_PREFIX_PATH=$(abspath $(CPP_DEPS))
 
 RAY_TESTS := tests/runtime/test_ray_scan.py
 CPP_SOURCES := $(shell find runtime/cpp examples/cpp -name '*.[ch]pp')
 
-.PHONY: demo test test-quick lint format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive residual builtin bundled data
+.PHONY: demo test test-quick lint format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive residual builtin bundled data
 .PRECIOUS: $(VENV)/.installed-%
 
 # The stamp's name lists the extras.
@@ -31,7 +34,7 @@ demo: $(DEMO)
 
 # Ray's tests start a cluster that is sized for the whole machine, so they run alone.
 test:
-	$(MAKE) --jobs 3 lint cpp-package cpp-sanitized triton-environment
+	$(MAKE) --jobs 3 lint cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(RAY_TESTS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(RAY_TESTS)
 
@@ -61,9 +64,7 @@ soak: $(DEV)
 	$(BIN)/pytest -m soak -s
 
 $(CPP_DEPS):
-	@test -n "$(CONDA)" || { echo "install micromamba or conda, or set CPP_DEPS; see docs/cpp.md" >&2; exit 1; }
-	$(CONDA) create --yes --quiet --prefix $(abspath $@) --override-channels --channel conda-forge \
-		'onnxruntime-cpp=*=*cpu*' libjpeg-turbo libpng libwebp-base zlib libexif nlohmann_json
+	$(CONDA_CREATE) 'onnxruntime-cpp=*=*cpu*' libjpeg-turbo libpng libwebp-base zlib libexif nlohmann_json
 
 cpp: | $(CPP_DEPS)
 	$(CMAKE) -B build/cpp
@@ -90,6 +91,18 @@ build/triton/.installed: pyproject.toml
 		cp python_backend_stubs/$$version/triton_python_backend_stub backends/python/
 	touch $@
 
+# The real LiteLLM proxy, for the tests of the guardrail route. Its pins conflict with those of .venv.
+litellm-environment: build/litellm/.installed
+
+build/litellm/.installed:
+	$(PYTHON) -m venv build/litellm
+	build/litellm/bin/pip install --quiet --disable-pip-version-check 'litellm[proxy]==1.117.1'
+	touch $@
+
+# rclone is the S3 server of the tests.
+build/s3-server:
+	$(CONDA_CREATE) rclone
+
 # It installs nothing, so that it runs without a network.
 gpu-check:
 	PYTHONPATH=runtime:calibrate:export:eval:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m a4d_eval.bench.gpu_check
@@ -112,8 +125,8 @@ bench-interfaces: $(DEV) cpp
 	$(BIN)/python -m a4d_eval.bench.interfaces --baseline build/baseline/runtime tests/runtime/model/saved/format-1.onnx \
 		$(if $(FILES),--files "$(FILES)")
 
-data:
-	@test -d "$(DATA)" || { echo "set DATA to the directory that docs/training.md describes" >&2; exit 1; }
+data: | $(DEMO)
+	$(BIN)/python -m a4d_export.fetch --data "$(DATA)" $(if $(ROLE),--role $(ROLE))
 
 STUDY = $(BIN)/python -m a4d_eval.studies --data "$(DATA)" --build build/models --results docs/results \
 	--budget $(BUDGET) $(if $(CLASSIFIERS),--classifiers $(CLASSIFIERS))
