@@ -4,8 +4,8 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import random
 import re
-import secrets
 import socket
 
 from fastapi.responses import JSONResponse
@@ -47,7 +47,7 @@ class AccessMiddleware:
             return
         headers = dict(scope["headers"])
         if not REQUEST_ID.fullmatch(request_id := headers.get(b"x-request-id", b"")):
-            request_id = secrets.token_hex(16).encode()
+            request_id = b"%032x" % random.getrandbits(128)  # no secret, so it needs no system call
         scope["request_id"] = request_id.decode()
 
         async def send_with_id(message: Message) -> None:

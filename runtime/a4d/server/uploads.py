@@ -26,6 +26,8 @@ UPLOAD_TIMEOUT_SECONDS = 30
 # Bodies are buffered. The first bytes of each are exempt from the shared bound, so that small uploads always fit.
 EXEMPT_BYTES, MAX_BUFFERED_BODIES = 1_000_000, 4
 CLIENT_CLOSED_REQUEST = 499
+# Most requests finish sooner than this, and save the cost of a task that watches for a disconnect.
+DISCONNECT_WATCH_DELAY_SECONDS = 0.25
 
 Output = TypeVar("Output")
 
@@ -41,11 +43,13 @@ class UploadService:
         self.detector, self.metrics = detector, Metrics(detector.metadata)
         self.free_request_count = max_requests
         self.free_byte_count = MAX_BUFFERED_BODIES * detector.limits.max_bytes
-        self._pools = {False: ThreadPoolExecutor(None, "a4d-server"), True: ThreadPoolExecutor(1, "a4d-server-large")}
+        self._small_pool = ThreadPoolExecutor(detector.threads + 1, "a4d-server")
+        self._large_pool = ThreadPoolExecutor(1, "a4d-server-large")
 
     async def run_in_thread(self, is_large: bool, function: Callable[..., Output], *arguments: Any) -> Output:
         """Calls on large inputs run one at a time on their own thread, so that they delay no others."""
-        return await asyncio.wrap_future(self._pools[is_large].submit(function, *arguments))
+        pool = self._large_pool if is_large else self._small_pool
+        return await asyncio.wrap_future(pool.submit(function, *arguments))
 
     async def is_any_expensive(self, contents: list[bytes]) -> bool:
         """Whether decoding the readable images `contents` again must not delay other requests."""
@@ -91,7 +95,7 @@ class Upload:
     def __init__(self, service: UploadService, request: Request) -> None:
         self._service, self._request = service, request
         self.deadline = asyncio.timeout(UPLOAD_TIMEOUT_SECONDS)
-        self.disconnect_watcher: asyncio.Task[None] | None = None
+        self.disconnect_watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.reserved_byte_count = 0
         self.request_id: str = request.scope["request_id"]
 
@@ -158,7 +162,8 @@ class Upload:
         while max(declared, received) <= max_bytes:
             if (chunk := await anext(chunks, None)) is None:
                 self.deadline.reschedule(None)
-                self.disconnect_watcher = asyncio.create_task(self._expire_on_disconnect())
+                loop = asyncio.get_running_loop()
+                self.disconnect_watcher = loop.call_later(DISCONNECT_WATCH_DELAY_SECONDS, self._start_watcher)
                 return
             received += len(chunk)
             if (growth := max(received - EXEMPT_BYTES, 0) - self.reserved_byte_count) > service.free_byte_count:
@@ -167,6 +172,9 @@ class Upload:
             self.reserved_byte_count += growth
             yield chunk
         raise service.build_error(413, "too_large", f"the upload exceeds the limit max_bytes={max_bytes}")
+
+    def _start_watcher(self) -> None:
+        self.disconnect_watcher = asyncio.create_task(self._expire_on_disconnect())
 
     async def _expire_on_disconnect(self) -> None:
         await self._request.receive()  # after the body, the only message is the disconnect

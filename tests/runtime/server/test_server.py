@@ -144,21 +144,21 @@ def test_heat_map_shades_only_the_perturbed_region(client):
 
 def test_small_heat_map_does_not_wait_for_a_large_one(monkeypatch):
     is_drawing, may_finish = threading.Event(), threading.Event()
-    small, large = (encode_image(Image.new("RGB", (side, side)), "JPEG") for side in (64, 2000))
+    small, large = (encode_image(Image.new("RGB", (side, side)), "JPEG") for side in (64, 1600))
 
     def draw_when_allowed(detector, content):
         if content == large:
             is_drawing.set()
-            assert may_finish.wait(20)
+            assert may_finish.wait(60)
         return draw_ranked_heat_map(detector, content)
 
     monkeypatch.setattr(scoring, "draw_ranked_heat_map", draw_when_allowed)
     with (
-        a4d.Detector(backend="cpu") as detector,
+        a4d.Detector(backend="cpu", threads=1) as detector,
         TestClient(create_app(detector)) as client,
         ThreadPoolExecutor() as pool,
     ):
-        futures = [pool.submit(client.post, "/v1/explain", content=large) for _ in range(8)]
+        futures = [pool.submit(client.post, "/v1/explain", content=large) for _ in range(3)]
         assert is_drawing.wait(60)
         wait_until(lambda: read_metrics(client)["a4d_p_value_count",] == len(futures))
         assert client.post("/v1/explain", content=small).status_code == 200

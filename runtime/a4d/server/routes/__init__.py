@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.routing import APIRoute
+from starlette.types import Receive, Scope, Send
 
 from a4d.result import Result
 from a4d.server import schemas
@@ -13,17 +14,18 @@ Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 class UploadRoute(APIRoute):
-    """Calls an endpoint that takes only the request, without the cost of FastAPI's parameter handling."""
+    """Calls an endpoint that takes only the request. FastAPI's parameter handling would slow small uploads."""
 
-    def get_route_handler(self) -> Endpoint:
-        endpoint = self.endpoint
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.app = self._handle_request
 
-        async def handle_request(request: Request) -> Response:
-            if request.scope["query_string"] and (names := list(request.query_params)):
-                raise HTTPException(422, f"unknown query parameter {names[0][:40]!r}; options are set by `a4d serve`")
-            return await endpoint(request)
-
-        return handle_request
+    async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        if scope["query_string"] and (names := list(request.query_params)):
+            raise HTTPException(422, f"unknown query parameter {names[0][:40]!r}; options are set by `a4d serve`")
+        response = await self.endpoint(request)
+        await response(scope, receive, send)
 
 
 def add_upload_route(app: FastAPI, path: str, endpoint: Endpoint, body: dict[str, Any], response_model: Any) -> None:
