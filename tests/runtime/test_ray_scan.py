@@ -7,21 +7,46 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from support import A4D, parse_rows, run_cli, run_command, wait_until
+from shard_support import build_samples, call_score, write_tar
+from support import A4D, parse_rows, run_command, wait_until
 
 FAULTY_SCAN = """
-import os, sys, ray
+import json, os, sys, ray
 import a4d.ray_scan
+from a4d.datasets.inputs import list_files
 
-def crash_on_marked_file():
-    sys.addaudithook(lambda event, args: event == "open" and str(args[0]).endswith("003.png") and os.abort())
+def install_faults():
+    import a4d.ray_scan
+    from a4d.datasets import scoring
 
-ray.init("local", num_gpus=1, log_to_driver=False, runtime_env={"worker_process_setup_hook": crash_on_marked_file})
-print("errors", [result.error is not None for result in a4d.ray_scan.score_on_ray(None, sys.argv[1:], "cpu")])
+    def inspect_open(event, args):
+        if event == "open" and str(args[0]).endswith("003.png"):
+            with open(os.environ["DEVICE_LOG"], "w") as log:
+                log.write(os.environ["CUDA_VISIBLE_DEVICES"])
+            os._exit(1)
+
+    def score_with_faults(*args, score_files=scoring.score_files, **options):
+        for row in score_files(*args, **options):
+            is_first_attempt = row.member == "once.png" and not os.path.exists(marker := row.path + ".crashed")
+            if is_first_attempt:
+                open(marker, "w").close()
+            if is_first_attempt or row.member == "always.png":
+                os._exit(1)
+            yield row
+
+    sys.addaudithook(inspect_open)
+    scoring.score_files, a4d.ray_scan.ROWS_PER_CHUNK = score_with_faults, 2
+
+runtime_env = {"worker_process_setup_hook": install_faults}
+ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False, log_to_driver=False, runtime_env=runtime_env)
+report = {"errors": [result.error is not None for result in a4d.ray_scan.score_on_ray(None, sys.argv[1:])]}
+rows = a4d.ray_scan.connect_to_cluster().score_files(list_files(["a.tar", "b.tar"]), skip_count=1)
+report["rows"] = [(row.name, row.result.error is not None) for row in rows]
 try:
-    print("gpu", len(list(a4d.ray_scan.score_on_ray(None, sys.argv[1:2], "cuda"))))
+    report["gpu"] = len(list(a4d.ray_scan.score_on_ray(None, sys.argv[1:2], "cuda")))
 except a4d.BackendError as error:
-    print("gpu", error)
+    report["gpu"] = str(error)
+open("report.json", "w").write(json.dumps(report))
 """
 
 
@@ -29,7 +54,7 @@ def kill_busy_worker(driver):
     """Return whether a worker was running a task."""
     for child in driver.children(recursive=True):
         with suppress(psutil.Error):
-            if "ray::score_files" in " ".join(child.cmdline()):
+            if "ray::score_task_files" in " ".join(child.cmdline()):
                 child.kill()
                 return True
     return False
@@ -44,39 +69,42 @@ def list_listening_addresses(driver):
 
 
 @pytest.mark.slow
-def test_each_input_gets_one_row_though_a_worker_is_killed(model, photo_directory, tmp_path):
+def test_each_image_gets_one_row_though_a_worker_is_killed(small_photo_directory, tmp_path):
+    pngs = [path.read_bytes() for path in sorted(small_photo_directory.iterdir())]
     non_utf8_path = tmp_path / os.fsdecode(b"\xff.png")
-    non_utf8_path.write_bytes((photo_directory / "000.png").read_bytes())
-    arguments = [
-        "score",
-        model(),
-        non_utf8_path,
-        "missing.png",
-        *[photo_directory] * 10,
-        "--format",
-        "jsonl",
-        "--backend",
-        "cpu",
-    ]
-    expected = parse_rows(run_cli(*arguments))
-    environment = os.environ | {"RAY_ADDRESS": "local"}
-    with subprocess.Popen(
-        [*A4D, *arguments, "--ray"], stdout=subprocess.PIPE, env=environment, start_new_session=True
-    ) as scan:
+    non_utf8_path.write_bytes(pngs[0])
+    shard = write_tar(tmp_path / "a.tar", build_samples(pngs * 4))
+    arguments = [shard, non_utf8_path, "missing.png", small_photo_directory, shard, "--format", "jsonl"]
+    expected = parse_rows(call_score(*arguments))
+    command, environment = (
+        [*A4D, "score", *arguments, "--backend", "cpu", "--ray"],
+        os.environ | {"RAY_ADDRESS": "local"},
+    )
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as scan:
         driver = psutil.Process(scan.pid)
-        wait_until(lambda: kill_busy_worker(driver), timeout=120)
-        addresses = list_listening_addresses(driver)  # the scan cannot end before its rows are read
+        wait_until(lambda: kill_busy_worker(driver), timeout=180)
+        addresses = list_listening_addresses(driver)
         rows = [json.loads(line) for line in scan.stdout]
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert scan.returncode == 1
-    assert [(row["path"], row["status"]) for row in rows] == [(row["path"], row["status"]) for row in expected]
-    assert [row.get("score") for row in rows] == pytest.approx([row.get("score") for row in expected], abs=1e-3)
+    assert rows == [pytest.approx(row, abs=1e-3) for row in expected]
 
 
 @pytest.mark.slow
-def test_file_that_kills_its_worker_gets_an_error_and_a_gpu_scan_reaches_its_backend(photo_directory):
-    process = run_command(
-        sys.executable, "-c", FAULTY_SCAN, *sorted(photo_directory.iterdir())[:16], timeout=300, start_new_session=True
-    )
-    assert f"errors {[index == 3 for index in range(16)]}" in process.stdout, process.stderr
-    assert "gpu 1" in process.stdout or "backend 'cuda' needs an NVIDIA GPU" in process.stdout
+def test_fatal_inputs_get_errors_and_only_a_gpu_backend_sees_the_gpu(small_photo_directory, tmp_path):
+    paths = sorted(small_photo_directory.iterdir())
+    names = [f"{index}.png" for index in range(5)]
+    write_tar(tmp_path / "a.tar", dict.fromkeys([*names, "once.png", "last.png"], paths[0].read_bytes()))
+    write_tar(tmp_path / "b.tar", dict.fromkeys(["always.png", "last.png"], paths[0].read_bytes()))
+    environment = os.environ | {"DEVICE_LOG": str(tmp_path / "devices"), "CUDA_VISIBLE_DEVICES": "0"}
+    options = {"cwd": tmp_path, "env": environment, "timeout": 500, "start_new_session": True}
+    process = run_command(sys.executable, "-c", FAULTY_SCAN, *paths, **options)
+    assert process.returncode == 0, process.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["errors"] == [index == 3 for index in range(7)]
+    assert report["rows"] == [
+        *([f"a.tar::{name}", False] for name in [*names[1:], "once.png", "last.png"]),
+        ["b.tar", True],
+    ]
+    assert (tmp_path / "devices").read_text() == "-1"
+    assert report["gpu"] == 1 or "backend 'cuda' needs an NVIDIA GPU" in report["gpu"]
