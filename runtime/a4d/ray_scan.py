@@ -88,7 +88,7 @@ class Cluster:
         """
         try:
             pending: deque[Task] = deque()
-            for task_files in self._group_files([file for file in files if file.kind is not Kind.OTHER]):
+            for task_files in self._group_files([file for file in files if file.has_rows]):
                 pending.append(self._submit_task(task_files, skip_count))
                 skip_count = 0
                 if len(pending) >= self._count_task_slots():
@@ -162,14 +162,17 @@ def connect_to_cluster(
 
     Raises:
         DetectorFileError: `model` is missing, corrupt or too new.
-        BackendUnavailableError: The cluster has no GPU for a GPU backend.
+        BackendError: Ray did not start, or the cluster has no GPU for a GPU backend.
     """
     model = resolve_detector_path(model)
     metadata = read_metadata(model)
     if false_alarm is not None:
         check_calibration_count(metadata.calibration_count, false_alarm)
     if not ray.is_initialized():
-        ray.init(ADDRESS, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        try:
+            ray.init(ADDRESS, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # Ray raises the base class if a node does not start
+            raise BackendError(f"cannot start or reach Ray at {ADDRESS!r}: {format_error(error)}") from error
     resources, on_gpu = ray.cluster_resources(), backend in GPU_BACKENDS
     if on_gpu and not resources.get("GPU"):
         raise BackendUnavailableError(f"backend {backend!r} needs an NVIDIA GPU, and the Ray cluster has none")

@@ -82,7 +82,8 @@ def test_each_image_gets_one_row_though_a_worker_is_killed(small_photo_directory
     )
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as scan:
         driver = psutil.Process(scan.pid)
-        wait_until(lambda: kill_busy_worker(driver), timeout=180)
+        wait_until(lambda: scan.poll() is not None or kill_busy_worker(driver), timeout=180)
+        assert scan.returncode is None
         addresses = list_listening_addresses(driver)
         rows = [json.loads(line) for line in scan.stdout]
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}

@@ -17,7 +17,6 @@ from a4d.cli.options import (
 )
 from a4d.cli.output_formats import OUTPUT_FORMATS
 from a4d.datasets.inputs import STDIN_PATH, InputFile, count_images, list_files
-from a4d.datasets.kinds import Kind
 from a4d.datasets.manifest import Manifest, get_manifest_path, read_detector_checksum
 from a4d.datasets.row_formats import list_csv_columns
 from a4d.datasets.rows import Row
@@ -72,7 +71,7 @@ def parse_local_path(text: str) -> Path:
 def list_input_files(paths: Sequence[str]) -> list[InputFile]:
     """Return the files that `paths` name or contain, and report those without images on standard error."""
     files = list_files(paths)
-    if skipped_count := sum(file.kind is Kind.OTHER for file in files):
+    if skipped_count := sum(not file.has_rows for file in files):
         noun = "file that is not an image" if skipped_count == 1 else "files that are not images"
         print(f"skipped {skipped_count} {noun}", file=sys.stderr)
     if skipped_count == len(files):
@@ -144,8 +143,10 @@ def _open_cluster(options: Namespace, files: Sequence[InputFile]) -> Iterator[tu
 def _build_manifest(options: Namespace, files: list[InputFile], false_alarm: float, columns: list[str]) -> Manifest:
     """List each file once, without the scan's own outputs, which may be inside a scanned directory."""
     outputs = [options.output, get_manifest_path(options.output)]
+    is_own_output = outputs[1].exists() or not (options.output.exists() and options.output.stat().st_size)
+    protected = [file.path for file in files if not is_url(file.path) and (file.has_rows or not is_own_output)]
     for output in outputs:
-        check_not_an_input(output, [options.model, *(file.path for file in files if file.kind is not Kind.OTHER)])
+        check_not_an_input(output, [options.model, *protected])
     names = {output.name for output in outputs}
     resolved = {output.resolve() for output in outputs}
     inputs = {

@@ -93,8 +93,10 @@ def _filter_loose_files(
 ) -> None:
     outcomes = {}
     for name, file in files.items():
-        if file.kind is not Kind.OTHER:  # a video has many rows, and is kept only if all of them are
-            row_outcomes = [row.outcome for row in find_rows(manifest.encode_name(file.path))] or [Outcome.UNSCORED]
+        row_outcomes = [row.outcome for row in find_rows(manifest.encode_name(file.path))] or [Outcome.UNSCORED]
+        # A caption that the command line named has an error row, and is still only a caption.
+        if file.kind is not Kind.OTHER or row_outcomes != [Outcome.UNSCORED]:
+            # A video has many rows, and is kept only if all of them are.
             outcome = next((outcome for outcome in row_outcomes if outcome is not Outcome.KEPT), Outcome.KEPT)
             outcomes[name] = outcome if file.version else Outcome.UNSCORED
     rejected = {name for name, outcome in outcomes.items() if outcome is not Outcome.KEPT}

@@ -63,8 +63,10 @@ def read_images(files: Iterable[InputFile], max_bytes: int = Limits.max_bytes) -
     Returns:
         Each image. A corrupt shard yields its readable members, and then an entry with an `error` and no `member`.
     """
-    candidates = (file for file in files if file.kind is not Kind.OTHER)
-    for is_remote_image, group in groupby(candidates, lambda file: file.kind is Kind.IMAGE and is_url(file.path)):
+    candidates = (file for file in files if file.has_rows)
+    for is_remote_image, group in groupby(
+        candidates, lambda file: file.kind in (Kind.IMAGE, Kind.OTHER) and is_url(file.path)
+    ):
         if is_remote_image:
             with ThreadPoolExecutor(REQUEST_THREADS) as pool:
                 while batch := list(islice(group, REQUEST_THREADS)):

@@ -34,6 +34,11 @@ class InputFile:
     error: str | None = None
 
     @property
+    def has_rows(self) -> bool:
+        """A named file gets a row even if it is not an image."""
+        return self.kind is not Kind.OTHER or self.is_named
+
+    @property
     def is_scored_as_video(self) -> bool:
         return self.kind is Kind.VIDEO and self.is_named and not is_url(self.path)
 
@@ -60,7 +65,7 @@ def count_images(files: Sequence[InputFile]) -> int | None:
     """Return the number of rows that `files` yield, or None if a shard or a video makes it unknown."""
     if any(file.kind in SHARD_KINDS or file.is_scored_as_video for file in files):
         return None
-    return sum(file.kind is not Kind.OTHER for file in files)
+    return sum(file.has_rows for file in files)
 
 
 def _list_local_files(root: str) -> Iterator[InputFile]:
@@ -91,4 +96,4 @@ def _classify_file(path: str, is_named: bool, version: str) -> InputFile:
             kind = classify_content(name, read_prefix(path, HEADER_BYTES))
         except Exception as error:  # each file system raises its own types
             return InputFile(path, Kind.IMAGE, is_named, version, describe_read_error(error))
-    return InputFile(path, Kind.IMAGE if is_named and kind is Kind.OTHER else kind, is_named, version)
+    return InputFile(path, kind, is_named, version)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from a4d.datasets.kinds import HEADER_BYTES, Kind, classify_content
 from a4d.errors import ImageError
 
+EMPTY_NAME = "."  # replaces an empty name, which a CSV could not tell from no member
+
 
 @dataclass(frozen=True, slots=True)
 class Member:

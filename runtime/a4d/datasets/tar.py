@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from a4d.datasets.kinds import COMPRESSION_SIGNATURES, HEADER_BYTES, TAR_SIGNATURE, Kind, classify_name
 from a4d.datasets.locations import BUFFER_BYTES, open_stream
-from a4d.datasets.members import Member, TruncatedMemberError, read_member_content
+from a4d.datasets.members import EMPTY_NAME, Member, TruncatedMemberError, read_member_content
 from a4d.errors import format_error
 
 EXTENDED_HEADER_TYPES = (b"L", b"K", b"x", b"g", b"X")  # GNU long names and pax, which tarfile reads whole
@@ -97,7 +97,7 @@ def read_members(path: str, max_bytes: int) -> Generator[Member, None, None]:
                 reader.seek(archive.offset)
             except Exception as cause:  # each decompressor raises its own types
                 raise TruncatedMemberError(info.name, format_error(cause)) from cause
-            yield Member(info.name, content, error, span=(info.offset, archive.offset))
+            yield Member(info.name or EMPTY_NAME, content, error, span=(info.offset, archive.offset))
 
 
 def _read_content(info: tarfile.TarInfo, reader: _ForwardReader, max_bytes: int) -> tuple[bytes | None, str | None]:

@@ -18,7 +18,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipExtFile, ZipFile, Z
 from a4d.datasets.captions import is_caption_table, remove_caption_rows
 from a4d.datasets.kinds import Kind, classify_name
 from a4d.datasets.locations import BUFFER_BYTES, open_file
-from a4d.datasets.members import Member, TruncatedMemberError, read_member_content
+from a4d.datasets.members import EMPTY_NAME, Member, TruncatedMemberError, read_member_content
 
 LOCAL_SIGNATURE, DIRECTORY_SIGNATURE, DESCRIPTOR_SIGNATURE = b"PK\3\4", b"PK\1\2", b"PK\7\x08"
 END_SIGNATURE, END64_SIGNATURE = b"PK\5\6", b"PK\6\6"
@@ -107,7 +107,10 @@ def _find_directory(file: Any) -> tuple[int, int, int, int] | None:
         end -= END64_RECORD.size
         entry_count, size, offset = END64_RECORD.unpack_from(tail, end)
     start = tail_start + end - size
-    return (start, start + size, entry_count, start - offset) if start >= offset else None
+    file.seek(0)
+    if start < offset or (start > offset and file.read(4) == LOCAL_SIGNATURE):  # the record is an inner zip's
+        return None
+    return start, start + size, entry_count, start - offset
 
 
 def _recover_entries(file: Any) -> Iterator[ZipInfo]:
@@ -150,6 +153,7 @@ def _read_entry_info(file: Any, fields: Sequence[int], offset: int) -> ZipInfo:
         extra = extra[4 + int.from_bytes(extra[2:4], "little") :]
     wide_values = (int.from_bytes(extra[start : start + 8], "little") for start in (4, 12, 20))
     info = ZipInfo(name, ((date >> 9) + 1980, date >> 5 & 15, date & 31, time >> 11, time >> 5 & 63, (time & 31) * 2))
+    info.filename = info.filename or EMPTY_NAME
     info.flag_bits, info.compress_type, info.CRC = flags, method, crc
     info.file_size, info.compress_size, info.header_offset = (
         next(wide_values) if value == ZIP64_MARKER else value for value in (size, compressed_size, offset)

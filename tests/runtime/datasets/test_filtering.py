@@ -90,6 +90,13 @@ def test_loose_and_zipped_images_are_dropped_with_their_own_captions(images, con
     assert (read_archive(Path("filtered/a.zip")) if container == "zip" else read_files(Path("filtered"))) == kept
 
 
+def test_captions_that_a_shell_pattern_names_do_not_drop_their_images(images):
+    write_files(Path("data"), files := build_samples(images[:2]))
+    call_score(*sorted(Path("data").iterdir()), "-o", "scores.jsonl")
+    call_cli("filter", "scores.jsonl", "-o", "filtered")
+    assert read_files(Path("filtered")) == remove_samples(files, "1")
+
+
 def test_filtered_tar_has_the_bytes_of_one_written_without_the_sample(images):
     info = tarfile.TarInfo("é" * 120 + ".png")
     info.uname, info.mtime, info.pax_headers = "owner", 12.5, {"comment": "kept"}

@@ -112,6 +112,13 @@ def test_zip_member_with_a_bad_checksum_does_not_hide_the_next():
     assert "CRC" in error and last == ("1.png", STUBS[1])
 
 
+def test_truncated_zip_is_not_mistaken_for_a_zip_inside_it():
+    inner = write_zip(io.BytesIO(), {"inner.png": STUBS[1]}).getvalue()
+    path = write_zip(Path("a.zip"), {"a.png": STUBS[0], "inner.zip": inner, "b.png": STUBS[2]}, zipfile.ZIP_STORED)
+    path.write_bytes(path.read_bytes()[:-500])
+    assert [member for member, _ in read_entries(path)] == ["a.png", "inner.zip", None]
+
+
 def test_zip64_and_a_prefixed_zip_are_read(monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
     content = write_zip(io.BytesIO(), {"é.png": STUBS[0], "b.png": STUBS[1]}).getvalue()

@@ -108,7 +108,9 @@ def test_resume_refuses_another_detector_rate_or_input_and_keeps_the_rows(mixed_
 
 def test_output_replaces_neither_an_input_nor_an_unfinished_scan(mixed_data, images):
     assert_usage_error(call_score("data", "-o", "data/b.png"), "cannot replace")
-    assert Path("data/b.png").read_bytes() == images[0]
+    Path("data/labels.csv").write_text("a,b")
+    assert_usage_error(call_score("data", "-o", "data/labels.csv"), "cannot replace")
+    assert Path("data/b.png").read_bytes() == images[0] and Path("data/labels.csv").read_text() == "a,b"
     call_score("data/b.png", "-o", "scores.jsonl")
     manifest = Path("scores.jsonl.manifest")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"is_complete": False}))
