@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from a4d.datasets.images import NamedImage, read_images
-from a4d.datasets.inputs import STDIN_PATH, InputFile
+from a4d.datasets.inputs import InputFile
+from a4d.datasets.kinds import SHARD_KINDS
 from a4d.datasets.rows import Row
 from a4d.detector import Detector
 from a4d.errors import ImageError
 from a4d.result import Result
+from a4d.scan import is_url
 
 T = TypeVar("T")
 MAX_PENDING_BYTES = 256 << 20  # of members that were read and not yet scored
@@ -39,18 +41,21 @@ def score_files(
     Raises:
         BackendError: Inference failed.
     """
-    for (is_video, is_stdin), group in groupby(files, lambda file: (file.is_scored_as_video, file.path == STDIN_PATH)):
+    for (is_video, is_streamed), group in groupby((file for file in files if file.has_rows), _get_reading_mode):
         if is_video:
             rows = chain.from_iterable(_score_video(detector, file.path, frame_step) for file in group)
             yield from _skip_leading(rows, skip_count, lambda row: row.frame is not None)
         else:
             images = read_images(group, detector.limits.max_bytes)
-            if is_stdin:  # `score_many` reads on a daemon thread, which must not hold stdin's lock at exit
-                images = iter(list(images))
             images = _skip_leading(images, skip_count, lambda image: image.member is not None)
-            for first in images:
-                yield from _score_until_full(detector, chain([first], images), figure_directory)
+            for image, result in (_score_stream if is_streamed else _score_list)(detector, images):
+                yield _build_row(detector, image, result, figure_directory)
         skip_count = 0
+
+
+def _get_reading_mode(file: InputFile) -> tuple[bool, bool]:
+    """Return whether `file` is scored as a video, and whether its images arrive as a stream of bytes."""
+    return file.is_scored_as_video, file.kind in SHARD_KINDS or is_url(file.path)
 
 
 def _skip_leading(items: Iterator[T], skip_count: int, is_readable: Callable[[T], bool]) -> Iterator[T]:
@@ -62,27 +67,37 @@ def _skip_leading(items: Iterator[T], skip_count: int, is_readable: Callable[[T]
     yield from items
 
 
-def _score_until_full(detector: Detector, images: Iterator[NamedImage], figure_directory: Path | None) -> Iterator[Row]:
-    """`score_many` bounds the number of images that it reads ahead. This returns early to bound their bytes too."""
-    pending: deque[NamedImage] = deque()
-    read_bytes = scored_bytes = 0  # two counters, because `generate_sources` may run on another thread
+def _score_list(detector: Detector, images: Iterator[NamedImage]) -> Iterator[tuple[NamedImage, Result]]:
+    """`score_many` takes a list without the reader thread that a stream needs."""
+    listed = list(images)
+    return zip(listed, detector.score_many([image.source for image in listed]), strict=True)
 
-    def generate_sources() -> Iterator[str | bytes]:
+
+def _score_stream(detector: Detector, images: Iterator[NamedImage]) -> Iterator[tuple[NamedImage, Result]]:
+    """`score_many` bounds the number of images that it reads ahead. Restarting it bounds their bytes too."""
+    pending: deque[NamedImage] = deque()
+    read_bytes = scored_bytes = 0  # two counters, because `generate_sources` runs on another thread
+
+    def generate_sources(first: NamedImage) -> Iterator[str | bytes]:
         nonlocal read_bytes
-        for image in images:
+        for image in chain([first], images):
             pending.append(image)
             read_bytes += len(image.source)
             yield image.source
             if read_bytes - scored_bytes > MAX_PENDING_BYTES:
                 return
 
-    for scored in detector.score_many(generate_sources()):
-        image, figure = pending.popleft(), None
-        scored_bytes += len(image.source)
-        result = scored if image.error is None else Result(error=image.error)
-        if figure_directory and result.error is None:
-            figure = str(_write_figure(detector, image, figure_directory))
-        yield Row(image.path, result, image.member, image.column, image.checksum, figure=figure)
+    for first in images:
+        for result in detector.score_many(generate_sources(first)):
+            scored_bytes += len(pending[0].source)
+            yield pending.popleft(), result
+
+
+def _build_row(detector: Detector, image: NamedImage, result: Result, figure_directory: Path | None) -> Row:
+    if image.error is not None:
+        result = Result(error=image.error)
+    figure = str(_write_figure(detector, image, figure_directory)) if figure_directory and not result.error else None
+    return Row(image.path, result, image.member, image.column, image.checksum, figure=figure)
 
 
 def _write_figure(detector: Detector, image: NamedImage, figure_directory: Path) -> Path:
