@@ -9,12 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from a4d_eval.datasets.samples import list_sample_photos
 
 ROOT = Path(__file__).parent.parent
 A4D = [sys.executable, "-m", "a4d"]
+
+
+def mark_soak(*values):
+    """Return a parameter set that only `make soak` runs, because another covers the same code."""
+    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 def run_command(*command, **options):

@@ -2,13 +2,15 @@
 
 import importlib
 import os
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from a4d.detector import Detector
 from a4d.errors import A4dError, BackendError, BackendUnavailableError, DetectorFileError, ImageError, OverloadedError
 from a4d.image.limits import Limits
-from a4d.image.sanitize import sanitize
 from a4d.result import BatchResult, FrameResult, Result
+
+if TYPE_CHECKING:
+    from a4d.image.sanitize import sanitize
 
 __version__ = "0.2.0"
 
@@ -32,7 +34,9 @@ __all__ = [
 _LAZY_MODULES = ("drift", "explain", "scan", "torch", "art")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "sanitize":  # numpy.random is slow to import
+        return importlib.import_module(f"{__name__}.image.sanitize").sanitize
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

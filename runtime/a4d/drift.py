@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from a4d.errors import A4dError
+from a4d.errors import A4dError, logger
 from a4d.model.false_alarm import compute_alarm_rank
 from a4d.model.metadata import Metadata
 from a4d.storage import StrPath, read_text_lines
@@ -29,6 +29,7 @@ class Drift:
     distance: float  # Kolmogorov-Smirnov, between the new scores and the calibration's
     distance_p_value: float
     alarms_p_value: float
+    error_count: int = 0  # of further images, which could not be scored
 
     @property
     def alarm_rate(self) -> float:
@@ -48,21 +49,27 @@ class Drift:
         else:
             finding = "Drift: these images score higher or vary differently"
         advice = f"{finding} than the calibration's.\nIf they are clean, recalibrate on them with `a4d calibrate`."
+        conclusion = advice if self.drifted else "No drift found; there is no need to recalibrate."
+        if self.error_count:
+            conclusion = (advice if self.drifted else f"No drift found in the {self.count} scored images.") + (
+                f"\nIncomplete: {self.error_count} of {self.count + self.error_count} images could not be scored, "
+                "so the test says nothing about them."
+            )
         return (
             f"Alarms: {self.alarms} of {self.count} images, {self.alarm_rate:.1%} against the "
             f"{self.promised_rate:.1%} promised (p = {self.alarms_p_value:.2g})\n"
             f"P-values: median {self.median_p_value:.2f} against 0.50, distance from uniform "
-            f"{self.distance:.2f} (p = {self.distance_p_value:.2g})\n"
-            + (advice if self.drifted else "No drift found; there is no need to recalibrate.")
+            f"{self.distance:.2f} (p = {self.distance_p_value:.2g})\n{conclusion}"
         )
 
 
-def measure_drift(p_values: Sequence[float], metadata: Metadata) -> Drift:
+def measure_drift(p_values: Sequence[float], metadata: Metadata, error_count: int = 0) -> Drift:
     """Compare recent p-values with the calibration. Both tests account for the calibration being a finite sample.
 
     Args:
         p_values: The `p_value` of each recent image.
         metadata: The metadata of the detector that scored them.
+        error_count: The number of further images that could not be scored, which the summary reports.
 
     Returns:
         The alarm rate, both tests' p-values, and whether they indicate drift.
@@ -72,7 +79,8 @@ def measure_drift(p_values: Sequence[float], metadata: Metadata) -> Drift:
     """
     count, calibration_count = len(p_values), metadata.calibration_count
     if count < MIN_IMAGES:
-        raise A4dError(f"only {count} images were scored; a drift test needs at least {MIN_IMAGES}")
+        failed = f", and {error_count} could not be" if error_count else ""
+        raise A4dError(f"only {count} images were scored{failed}; a drift test needs at least {MIN_IMAGES}")
     ordered = np.sort(p_values)
     if ordered[0] * (calibration_count + 1) < 0.9:
         raise A4dError(
@@ -88,15 +96,13 @@ def measure_drift(p_values: Sequence[float], metadata: Metadata) -> Drift:
     alarms = int((ordered <= metadata.false_alarm).sum())
     rank = compute_alarm_rank(metadata.false_alarm, calibration_count)
     # The real alarm rate of a calibration is Beta(rank, calibration_count + 1 - rank), so the count is beta-binomial.
-    tail = sum(
-        _compute_beta_binomial_pmf(k, count, rank, calibration_count + 1 - rank) for k in range(alarms, count + 1)
-    )
+    tail = _compute_beta_binomial_tail(alarms, count, rank, calibration_count + 1 - rank)
     median = float(np.median(ordered))
-    return Drift(count, alarms, metadata.false_alarm, median, distance, distance_p_value, min(tail, 1.0))
+    return Drift(count, alarms, metadata.false_alarm, median, distance, distance_p_value, min(tail, 1.0), error_count)
 
 
 def read_p_values(path: StrPath) -> list[float]:
-    """Read the p-values from the output of `a4d score`. Error rows have none, and are skipped.
+    """Read the p-values from the output of `a4d score`. Error rows have none, and a warning counts them.
 
     Args:
         path: A UTF-8 file of JSON lines or CSV.
@@ -107,6 +113,14 @@ def read_p_values(path: StrPath) -> list[float]:
     Raises:
         A4dError: The file has no rows, or a row has neither a valid p-value nor an error status.
     """
+    p_values, error_count = read_scores(path)
+    if error_count:
+        logger.warning("%s: skipped %d error rows of %d", path, error_count, error_count + len(p_values))
+    return p_values
+
+
+def read_scores(path: StrPath) -> tuple[list[float], int]:
+    """Return what `read_p_values` does, and the number of error rows."""
     lines = read_text_lines(Path(path))
     try:
         is_json = any(line.startswith("{") for line in lines[:1])
@@ -124,13 +138,12 @@ def read_p_values(path: StrPath) -> list[float]:
                     raise ValueError
         except (AttributeError, KeyError, ValueError):
             raise A4dError(f"{path}: row {number} has no p_value in (0, 1]: {str(row)[:120]}") from None
-    return p_values
+    return p_values, len(rows) - len(p_values)
 
 
-def _compute_beta_binomial_pmf(k: int, n: int, a: int, b: int) -> float:
-    def compute_log_beta(x: int, y: int) -> float:
-        return math.lgamma(x) + math.lgamma(y) - math.lgamma(x + y)
-
-    return math.exp(
-        compute_log_beta(k + a, n - k + b) - compute_log_beta(a, b) - compute_log_beta(k + 1, n - k + 1)
-    ) / (n + 1)
+def _compute_beta_binomial_tail(k: int, n: int, a: int, b: int) -> float:
+    """Return P(X >= k), from the ratios of successive probabilities."""
+    counts = np.arange(n, dtype=float)
+    log_weights = np.cumsum(np.log(np.r_[1, (n - counts) * (counts + a) / ((counts + 1) * (n - counts - 1 + b))]))
+    weights = np.exp(log_weights - log_weights.max())
+    return float(weights[k:].sum() / weights.sum())

@@ -12,7 +12,10 @@ LOG_INTERVAL_SECONDS = 30.0
 
 def track_progress(items: Iterable[T], total: int | None, label: str) -> Iterator[T]:
     """Yield `items`. A bar appears after 1 second on a terminal, and every 30 seconds in a log."""
-    from tqdm import tqdm  # `import a4d` does not need it
+    if total == 1:
+        yield from items
+        return
+    from tqdm import tqdm  # slow to import, and one item needs no bar
 
     is_terminal = sys.stderr.isatty()
     delay, interval = (TERMINAL_DELAY_SECONDS, TERMINAL_INTERVAL_SECONDS) if is_terminal else [LOG_INTERVAL_SECONDS] * 2

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from support import ROOT, run_command
+from support import ROOT, mark_soak, run_command
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_COMMANDS = re.compile(r"a4d (attack|bench|compile|eval|verify)|--ray|ray_scan|a4d_eval|import torch")
 RUNNERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 
 
@@ -20,10 +21,15 @@ def find_code_blocks(page, *languages):
     return [(language, code) for language, code in actual if language in languages]
 
 
+def list_runnable_pages():
+    """The commands that load PyTorch, Ray or TensorRT have tests of their own, so only `make soak` repeats them."""
+    for page in PAGES:
+        if code := "".join(code for _, code in find_code_blocks(page, *RUNNERS)):
+            yield mark_soak(page) if SLOW_COMMANDS.search(code) else page
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if find_code_blocks(page, *RUNNERS)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", list(list_runnable_pages()), ids=lambda page: page.name)
 def test_the_code_on_the_page_runs(page, model, photos, photo_directory, tmp_path):
     if page.name == "cpp.md" and not (ROOT / "build" / "cpp").exists():
         pytest.skip("run `make cpp` first, as `make test` does")

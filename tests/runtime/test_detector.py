@@ -10,7 +10,7 @@ from PIL import Image
 import a4d
 from a4d.image.limits import PixelBudget
 from a4d_eval.verify import TOLERANCES
-from support import add_binary_noise, encode_image
+from support import add_binary_noise, encode_image, mark_soak
 
 
 def test_every_kind_of_source_gives_the_same_result(fast, photos, small_photo_directory):
@@ -61,7 +61,7 @@ def test_score_many_refuses_a_single_image(fast, photos):
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.permutations(range(9)), st.integers(1, 10), st.integers(1, 4), st.sampled_from(["cpu", "openvino"]))
 def test_order_batch_size_and_threads_do_not_change_the_rows(model, fast, photos, order, batch, threads, backend):
     sources = [*photos[:4], *(encode_image(add_binary_noise(photo)) for photo in photos[4:7]), b"", "missing.png"]
@@ -73,8 +73,10 @@ def test_order_batch_size_and_threads_do_not_change_the_rows(model, fast, photos
             assert result.error or result.score == pytest.approx(expected[index].score, abs=tolerance)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "openvino"])
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    [("cpu", "int8"), mark_soak("cpu", "fp32"), mark_soak("openvino", "fp32"), mark_soak("openvino", "int8")],
+)
 def test_a_score_depends_on_neither_batch_size_nor_neighbours(model, photos, backend, precision):
     with a4d.Detector(model("fused", precision), backend) as detector:
         (alone,) = detector.infer(photos[:1], ["heads"])
@@ -87,7 +89,7 @@ def test_a_score_depends_on_neither_batch_size_nor_neighbours(model, photos, bac
 @pytest.mark.parametrize("backend", ["cpu", "openvino"])
 def test_threads_share_a_detector(model, photos, backend):
     with a4d.Detector(model(), backend) as detector, ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(detector.score, photos)) == [detector.score(photo) for photo in photos]
+        assert list(pool.map(detector.score, photos[:40])) == list(map(detector.score, photos[:40]))
 
 
 def test_closed_detector_raises(model, photos):

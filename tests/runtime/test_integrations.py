@@ -20,6 +20,26 @@ def test_guard_returns_logits_and_verdicts_and_passes_gradients(batch):
     assert torch.equal(guard((images + 0.4 / 255).clamp(0, 1)).logits, logits)  # rounding removes it for both
 
 
+def test_guard_can_be_compiled(fast, batch):
+    guard, images = a4d.torch.Guard(torch.nn.Conv2d(3, 1, 1), fast), torch.from_numpy(batch)
+    logits, verdicts = torch.compile(guard, backend="eager")(images)
+    assert torch.equal(logits, guard(images).logits) and verdicts.adversarial.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [lambda x: x, lambda x: x[:, :1].half(), lambda x: (x * 255).round().byte().permute(0, 2, 3, 1)],
+    ids=["float", "grey", "uint8"],
+)
+def test_guard_scores_the_original_batch_and_sanitizes_the_classifier_input(fast, batch, convert):
+    images = convert(torch.from_numpy(batch))
+    sanitized, verdicts = a4d.torch.Guard(torch.nn.Identity(), fast, sanitize=True)(images)
+    assert np.array_equal(verdicts.score, fast.score_batch(images).score)
+    assert (sanitized.shape, sanitized.dtype) == (images.shape, images.dtype)
+    change = (sanitized.float() - images.float()).abs().mean() / images.float().mean()
+    assert 0.01 < change < 0.2
+
+
 @pytest.mark.slow
 def test_art_adapter_flags_an_art_attack(batch):
     from art.attacks.evasion import FastGradientMethod

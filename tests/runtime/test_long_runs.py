@@ -1,4 +1,4 @@
-"""Long runs. They assert that every result is right, and print the memory that it took."""
+"""Long runs. They assert that every result is right, and that memory stops growing."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +20,8 @@ def test_a_hundred_thousand_scores_from_eight_threads(model, photos, backend):
         for _ in range(10):
             assert list(pool.map(detector.score, sources * 80)) == expected * 80
             memory.append(psutil.Process().memory_info().rss // 10**6)
-    print(f"\n{backend}: megabytes after each 10,000 scores: {memory}")
+    # A leak of 300 bytes for each score would exceed this. The first two rounds fill the allocators' pools.
+    assert max(memory[2:]) - memory[1] <= 24, f"megabytes after each 10,000 scores: {memory}"
 
 
 def test_a_scan_of_ten_thousand_files(model, photos, tmp_path):
@@ -31,4 +32,4 @@ def test_a_scan_of_ten_thousand_files(model, photos, tmp_path):
                 (tmp_path / f"{number}.jpg").write_bytes(jpegs[number % len(jpegs)])
             peaks[count] = measure_peak_memory(detector, [str(tmp_path)], detector.batch_size)
         assert sum(result.error is None for result in detector.score_many(tmp_path.iterdir())) == 10_000
-    print(f"\npeak megabytes by number of files: {peaks}")
+    assert peaks[10_000] - peaks[1_000] <= 24, f"peak megabytes by number of files: {peaks}"

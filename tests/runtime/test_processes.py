@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import a4d
-from support import encode_image, run_command
+from support import encode_image, mark_soak, run_command
 
 BACKENDS = ["cpu", "openvino"]
 FORKING_HOST = """
@@ -58,14 +58,14 @@ def application(environ, start_response):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["cpu", mark_soak("openvino")])
 def test_forked_children_score_close_and_exit(model, backend):
     process = run_command(sys.executable, "-c", FORKING_HOST, model(), backend, timeout=200)
     assert (process.returncode, process.stdout.split()) == (0, ["0"] * 4), process.stderr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [mark_soak("cpu"), "openvino"])
 def test_gunicorn_with_preload(fast, photos, tmp_path, monkeypatch, backend):
     (tmp_path / "service.py").write_text(WSGI_APPLICATION)
     monkeypatch.setenv("BACKEND", backend)

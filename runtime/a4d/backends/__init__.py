@@ -18,6 +18,7 @@ from a4d.model.reference_input import build_reference_image
 
 Infer = Callable[[Pixels, Sequence[str]], list[np.ndarray]]
 CPU_BATCH_SIZE = 16
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 class Backend(Protocol):
@@ -104,16 +105,16 @@ def _rank_backends(config: BackendConfig) -> list[str]:
 
 def _is_openvino_faster(metadata: Metadata) -> bool:
     """On a CPU without bfloat16, ONNX Runtime is faster for the residual network, and for CLIP in INT8."""
-    if not find_spec("openvino"):
-        return False
-    if metadata.has_clip and metadata.precision != "int8":
-        return True
-    from a4d.backends import openvino
+    return bool(find_spec("openvino")) and ((metadata.has_clip and metadata.precision != "int8") or _has_bfloat16())
 
+
+def _has_bfloat16() -> bool:
+    """Asking OpenVINO would take longer than scoring an image. Only Linux lists the CPU's features in a file."""
     try:
-        return openvino.has_bfloat16(openvino.import_openvino().Core())
-    except (ImportError, RuntimeError):
-        return True  # so that opening it logs the failure
+        with CPU_INFO.open() as lines:
+            return "avx512_bf16" in next((line for line in lines if line.startswith("flags")), "").split()
+    except OSError:
+        return False
 
 
 def _has_nvidia_driver() -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from a4d import __version__
-from a4d.cli.output_formats import escape_unprintable
 from a4d.errors import A4dError, format_error, format_install_hint
+from a4d.escaping import escape_unprintable
 
 EXIT_USAGE_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 2, 130, 141
 COMMANDS = ("score", "sanitize", "review", "filter", "serve", "info", "drift")  # each is a module of this package
@@ -63,6 +63,8 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     if not named:
         from importlib.metadata import entry_points
 
-        for entry in entry_points(group="a4d.commands"):
+        for entry in sorted(entry_points(group="a4d.commands"), key=lambda entry: entry.name not in arguments[:1]):
             entry.load()(subcommands)
+            if arguments and arguments[0] in subcommands.choices:
+                break
     return parser

@@ -11,12 +11,12 @@ from a4d.cli.options import (
     open_detector,
     separate_model_argument,
 )
-from a4d.cli.output_formats import escape_unprintable
 from a4d.cli.score import list_input_files
 from a4d.datasets.inputs import count_images
 from a4d.datasets.scoring import score_files
-from a4d.drift import measure_drift, read_p_values
+from a4d.drift import measure_drift, read_scores
 from a4d.errors import A4dError
+from a4d.escaping import escape_unprintable
 from a4d.model.false_alarm import override_false_alarm
 from a4d.model.metadata import read_metadata
 from a4d.progress import track_progress
@@ -38,7 +38,7 @@ def run_drift(options: Namespace) -> int:
         raise A4dError("give either images or --scores FILE")
     skipped_count = 0
     if options.scores:
-        p_values, metadata = read_p_values(options.scores), read_metadata(options.model)
+        (p_values, skipped_count), metadata = read_scores(options.scores), read_metadata(options.model)
         if options.false_alarm is not None:
             metadata = override_false_alarm(options.model, metadata, options.false_alarm)
     else:
@@ -51,6 +51,6 @@ def run_drift(options: Namespace) -> int:
                     skipped_count += 1
                     print(escape_unprintable(f"skipped {row.name}: {row.result.error}"), file=sys.stderr)
         metadata = detector.metadata
-    drift = measure_drift(p_values, metadata)
+    drift = measure_drift(p_values, metadata, skipped_count)
     print(drift.format_summary())
     return int(drift.drifted or skipped_count > 0)

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 
 from a4d.cli.options import Subcommands, add_command, add_model_argument
-from a4d.cli.output_formats import escape_unprintable
+from a4d.escaping import escape_unprintable
 from a4d.model.metadata import read_metadata
 
 INTERNAL_KEY_PREFIXES = ("reference_", "calibration_digests")

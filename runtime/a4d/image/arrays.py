@@ -1,5 +1,6 @@
 """Validates and converts arrays, and tensors that support DLPack."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from a4d.errors import ImageError, format_error
 
 Pixels = NDArray[np.uint8]
 CHANNEL_ORDERS = ("rgb", "bgr")
-DLPACK_CPU, DLPACK_CUDA = 1, 2  # device types
+DLPACK_CUDA, DLPACK_HOST_TYPES = 2, (1, 3, 11)  # device types: the host's are CPU, and CUDA's and ROCm's pinned memory
 RANGE_TOLERANCE = 0.5 / 255  # values this far outside [0, 1] still round to a valid level
 
 
@@ -39,15 +40,21 @@ def to_pixel_batch(source: Any) -> Pixels:
     is_float = batch.dtype.kind == "f"
     if not is_float and batch.dtype != np.uint8:
         raise ImageError(f"the batch is {batch.dtype}; expected uint8, or floats in [0, 1]")
-    channel_axes = [axis for axis in (1, 3) if batch.ndim == 4 and batch.shape[axis] in (1, 3)]
-    if not channel_axes or (len(channel_axes) == 2 and not is_float):
-        raise ImageError(f"the batch's shape is {batch.shape}; expected exactly one of Nx3xHxW and NxHxWx3")
+    channel_axis = find_channel_axis(batch.shape, is_float)
     if is_float:
         if batch.size:
             check_unit_range(batch)
         batch = np.rint(np.multiply(batch, 255, dtype=np.float32)).astype(np.uint8)
-    batch = np.moveaxis(batch, channel_axes[0], 3)
+    batch = np.moveaxis(batch, channel_axis, 3)
     return np.broadcast_to(batch, (*batch.shape[:3], 3))
+
+
+def find_channel_axis(shape: Sequence[int], is_float: bool) -> int:
+    """Return 1 or 3. Where both fit, a batch of floats has PyTorch's layout."""
+    axes = [axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in (1, 3)]
+    if not axes or (len(axes) == 2 and not is_float):
+        raise ImageError(f"the batch's shape is {shape}; expected exactly one of Nx3xHxW and NxHxWx3")
+    return axes[0]
 
 
 def check_unit_range(batch: Any) -> None:
@@ -82,7 +89,7 @@ def _to_numpy(source: Any) -> np.ndarray:
         source = source.detach().cpu()
         source = source.float() if source.is_floating_point() else source
     try:
-        on_cpu = source.__dlpack_device__()[0] == DLPACK_CPU
+        on_cpu = source.__dlpack_device__()[0] in DLPACK_HOST_TYPES
         return np.from_dlpack(source) if on_cpu else np.from_dlpack(source, device="cpu")  # this copy needs numpy 2.1
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ImageError(f"cannot copy the {type(source).__name__} to the CPU: {format_error(error)}") from error

@@ -11,7 +11,7 @@ from a4d import backends, cores
 from a4d.backends import openvino
 from a4d.model.metadata import read_metadata
 from a4d_calibrate.head import Head
-from support import assert_usage_error, run_cli, run_command
+from support import assert_usage_error, mark_soak, run_cli, run_command
 
 requires_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 AUDITED_SCAN = """
@@ -56,7 +56,7 @@ def test_auto_tries_backends_in_order_and_raises_the_last_failure(model, monkeyp
         return open_real("cpu", config)
 
     monkeypatch.setattr(backends, "_has_nvidia_driver", lambda: True)
-    monkeypatch.setattr(openvino, "has_bfloat16", lambda core: True)
+    monkeypatch.setattr(backends, "_has_bfloat16", lambda: True)
     monkeypatch.setattr(backends, "_open_and_self_test", open_or_fail)
     order = ["tensorrt", "cuda", "openvino", "cpu"]
     if failure_count == len(order):
@@ -68,10 +68,11 @@ def test_auto_tries_backends_in_order_and_raises_the_last_failure(model, monkeyp
 
 
 @requires_no_gpu
-def test_auto_selects_openvino_with_bfloat16_or_for_clip_in_floating_point(model, monkeypatch):
+def test_auto_selects_openvino_with_bfloat16_or_for_clip_in_floating_point(model, monkeypatch, tmp_path):
+    monkeypatch.setattr(backends, "CPU_INFO", tmp_path / "cpuinfo")
     files = model("fast"), model("fused", "int8"), model("fused")
-    for has_bfloat16, expected in {True: ["openvino"] * 3, False: ["cpu", "cpu", "openvino"]}.items():
-        monkeypatch.setattr(openvino, "has_bfloat16", lambda core, value=has_bfloat16: value)
+    for flag, expected in {"avx512_bf16": ["openvino"] * 3, "avx512f": ["cpu", "cpu", "openvino"]}.items():
+        backends.CPU_INFO.write_text(f"processor\t: 0\nflags\t\t: avx2 {flag}\n")
         monkeypatch.setattr(backends, "_open_and_self_test", lambda name, config: None)
         configs = [backends.BackendConfig(file, read_metadata(file), 1) for file in files]
         assert [backends.open_backend("auto", config)[0] for config in configs] == expected
@@ -97,7 +98,7 @@ def test_scoring_opens_no_socket_and_imports_no_training_library(model, small_ph
     assert not list(tmp_path.iterdir())  # where telemetry would keep its identifier
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", mark_soak("fp16"), mark_soak("int8")])
 def test_the_head_stays_fp32_on_openvino(model, photos, precision):
     with a4d.Detector(model("fused", precision), "openvino") as detector:
         names = ["similarities", "residuals", "kinds", "heads", "score", "p_value"]

@@ -1,6 +1,7 @@
 """The GPU backends' buffers, batching, padding and frame graphs, with host memory as the device."""
 
 import ctypes
+import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -161,6 +162,20 @@ def test_upload_proceeds_while_another_batch_runs(open_emulated, photos, monkeyp
         pending = pool.submit(detector.infer, photos[:2])
         uploads.wait()
     assert len(pending.result()[0]) == 2
+
+
+def test_self_test_covers_the_replay_of_a_captured_graph(open_emulated, monkeypatch):
+    build_launcher = HostBackend._build_launcher
+
+    def build_faulty_launcher(backend, shape):
+        launch, run_numbers = build_launcher(backend, shape), itertools.count(1)
+        return lambda: (
+            launch() if next(run_numbers) < 3 else map_memory(backend._buffers["score"].device, (4,)).fill(70)
+        )
+
+    monkeypatch.setattr(HostBackend, "_build_launcher", build_faulty_launcher)
+    with pytest.raises(a4d.BackendError, match="self-test failed"):
+        open_emulated()
 
 
 def test_gpu_detector_raises_at_once_after_a_fork(open_emulated, photos):

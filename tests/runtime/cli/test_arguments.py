@@ -1,12 +1,13 @@
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 import a4d
 from a4d.cli import build_parser
 from a4d.model.bundled import BUNDLED_DETECTOR
-from support import A4D, assert_usage_error, parse_rows, run_cli
+from support import A4D, assert_usage_error, parse_rows, run_cli, run_command
 
 (COMMANDS,) = (action.choices for action in build_parser([])._actions if action.dest == "command")
 
@@ -29,6 +30,13 @@ def test_dash_reads_an_image_from_stdin(small_photo_directory, tmp_path):
     assert from_stdin == from_path | {"path": "-"} and from_stdin["adversarial"] and len(list(tmp_path.iterdir())) == 2
 
 
+def test_one_verdict_imports_only_what_it_needs(small_photo_directory):
+    script = "import sys, a4d.cli; a4d.backends._has_bfloat16 = bool; a4d.cli.main(); print(*sys.modules)"
+    modules = set(run_command(sys.executable, "-c", script, "score", small_photo_directory / "000.png").stdout.split())
+    unneeded = {"openvino", "tqdm", "asyncio", "importlib.metadata", "a4d.cli.serve", "a4d_calibrate", "a4d_eval"}
+    assert "onnxruntime" in modules and not modules & unneeded
+
+
 def test_version():
     assert run_cli("--version").stdout == f"a4d {a4d.__version__}\n"
 
@@ -41,5 +49,5 @@ def test_help_explains_every_option_and_its_example_parses(name):
         assert action.help, action.dest
         if action.option_strings and not action.required and action.dest != "help":
             assert "default" in formatter._expand_help(action), action.dest
-    command, *arguments = parser.epilog.split()[2:]
+    command, *arguments = parser.epilog.splitlines()[1].split()[1:]
     assert command == name and parser.parse_args(arguments)

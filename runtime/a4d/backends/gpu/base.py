@@ -21,6 +21,7 @@ from a4d.image.limits import Admission
 Launcher = Callable[[], None]
 INPUT_NAME = "image"
 UPLOAD_CHUNK_SIZE = 8  # one chunk is transferred to the GPU while the next is copied to pinned memory
+SELF_TEST_RUNS = 3  # TensorRT-RTX warms up, then captures a CUDA graph, then replays it
 UPLOAD_SLOT_COUNT = 2  # one thread uploads while the GPU runs another's batch
 
 
@@ -64,7 +65,8 @@ class GpuBackend(ABC):
         self._launchers = {shape: self._build_launcher(shape) for shape in shapes}
         self._lock = threading.Lock()
         for shape in shapes:  # each has its own kernels
-            run_self_test(self.name, self.infer, config, *shape)
+            for _ in range(SELF_TEST_RUNS):
+                run_self_test(self.name, self.infer, config, *shape)
 
     @abstractmethod
     def _compile_view_graph(self, model: bytes, frames: tuple[int, ...], views: tuple[int, ...]) -> ViewLauncher:

@@ -1,5 +1,8 @@
 """The `cuda` backend: ONNX Runtime's CUDA provider, captured once for each input shape and replayed."""
 
+import io
+import logging
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.metadata import distributions
 from typing import Any
@@ -10,11 +13,10 @@ import onnxruntime
 from a4d.backends import BackendConfig
 from a4d.backends.gpu.shapes import InputShape, plan_batch_limits
 from a4d.backends.onnx_runtime import open_session
-from a4d.errors import BackendError, BackendUnavailableError
+from a4d.errors import BackendError, BackendUnavailableError, logger
 
 PROVIDER = "CUDAExecutionProvider"
 MAX_BATCH = 64
-LOG_LEVEL_WARNING, LOG_LEVEL_FATAL = 2, 4
 ATTENTION_KERNELS = 2 | 16  # memory-efficient, or else unfused; TensorRT's would accumulate in FP16
 TYPES = {"tensor(uint8)": np.uint8, "tensor(float)": np.float32, "tensor(bool)": np.bool_}
 INSTALL_GPU_HINT = (
@@ -42,22 +44,21 @@ class CudaBackend(GpuBackend):
             raise BackendError(f"onnxruntime and onnxruntime-gpu overwrite each other; {INSTALL_GPU_HINT}")
         if PROVIDER not in onnxruntime.get_available_providers():
             raise BackendUnavailableError(MISSING_PACKAGES_MESSAGE)
-        onnxruntime.preload_dlls()
-        # Without TF32 it logs an error for each FP16 convolution, although it then finds a working kernel.
-        onnxruntime.set_default_logger_severity(LOG_LEVEL_FATAL)
-        try:
-            with select_device(device := resolve_device(self.name, config.device)):
-                self._open_session(config, Stream(device))
-        finally:
-            onnxruntime.set_default_logger_severity(LOG_LEVEL_WARNING)
+        with redirect_stdout(messages := io.StringIO()):  # standard output holds the caller's rows
+            onnxruntime.preload_dlls()
+        for line in messages.getvalue().splitlines():
+            logger.log(logging.WARNING if line.lower().startswith(("warning", "fail")) else logging.INFO, "%s", line)
+        with select_device(device := resolve_device(self.name, config.device)):
+            self._open_session(config, Stream(device))
 
     def _open_session(self, config: BackendConfig, stream: Stream) -> None:
         self._provider_options = {
             "device_id": str(stream.device),
             "user_compute_stream": str(int(stream.handle)),
-            "use_tf32": "0",  # it would round the residual filters
+            # TF32 would round the residual filters. Turning it off also rules out cuDNN's tensor-core convolutions;
+            # if no other remains, ONNX Runtime logs an error and uses TF32, which the self-test then judges.
+            "use_tf32": "0",
             "cudnn_conv_algo_search": "HEURISTIC",  # an exhaustive search would run again for each batch size
-            "prefer_nhwc": "1",
             "sdpa_kernel": str(ATTENTION_KERNELS),
         }
         is_fp16 = config.metadata.precision == "fp16"
@@ -96,9 +97,7 @@ class CudaBackend(GpuBackend):
         return self._stream.capture(enqueue)
 
     def _compile_view_graph(self, model: bytes, frames: tuple[int, ...], views: tuple[int, ...]) -> ViewLauncher:
-        session = open_session(
-            model, 1, [(PROVIDER, self._provider_options | {"prefer_nhwc": "0"})], ["session.disable_cpu_ep_fallback"]
-        )
+        session = open_session(model, 1, [(PROVIDER, self._provider_options)], ["session.disable_cpu_ep_fallback"])
         binding, options, device = session.io_binding(), _make_asynchronous_run_options(), self._stream.device
 
         def launch(frames_address: int, views_address: int) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
 from a4d.errors import BackendError, BackendUnavailableError
@@ -23,6 +24,12 @@ def check_cuda_status(returned: tuple[Any, ...]) -> Any:
 def resolve_device(backend: str, device: int | None) -> int:
     """Return `device`, or by default the thread's current one."""
     status, count = cudart.cudaGetDeviceCount()
+    # The status is the same with no driver, whose version is 0.
+    if status == cudart.cudaError_t.cudaErrorInsufficientDriver and (version := cudart.cudaDriverGetVersion()[1]):
+        raise BackendError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, which is too old for the "
+            f'installed cuda-bindings; upgrade the driver, or run `pip install "cuda-bindings=={version // 1000}.*"`'
+        )
     if status != cudart.cudaError_t.cudaSuccess or not count:
         raise BackendUnavailableError(f"backend {backend!r} needs an NVIDIA GPU, and CUDA finds none ({status.name})")
     if device is not None and not 0 <= device < count:
@@ -32,14 +39,16 @@ def resolve_device(backend: str, device: int | None) -> int:
 
 @contextmanager
 def select_device(device: int) -> Iterator[None]:
-    """Set the thread's current device, and then restore it for the host."""
-    previous = check_cuda_status(cudart.cudaGetDevice())
+    """Set the thread's current device, and then restore its context, which may be none.
+
+    Restoring with cudaSetDevice would create a context, and take memory, on a GPU that the host never used.
+    """
+    previous = driver.cuCtxGetCurrent()[1]
     check_cuda_status(cudart.cudaSetDevice(device))
     try:
         yield
     finally:
-        if previous != device:
-            cudart.cudaSetDevice(previous)
+        driver.cuCtxSetCurrent(previous)
 
 
 def get_compute_capability(device: int) -> str:

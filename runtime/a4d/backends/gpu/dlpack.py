@@ -1,6 +1,8 @@
 """Reads the address and layout of a DLPack tensor, without importing its library."""
 
 import ctypes
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,13 +48,15 @@ def borrow_as_uint8(tensor: Any, stream: int) -> DeviceTensor | None:
 
     Floats in [0, 1] are first rounded to 8 bits by the tensor's own library.
     """
-    is_torch = hasattr(tensor, "detach")
+    is_torch = isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
     if "float" in str(tensor.dtype):
         floats = tensor.detach().float() if is_torch else tensor.astype("float32")
         check_unit_range(floats)
         levels = (floats * 255).round()
         tensor = levels.byte() if is_torch else levels.astype("uint8")
-    capsule = tensor.__dlpack__(stream=stream)
+    # PyTorch exports only from its own current device, which cudaSetDevice does not always change.
+    with sys.modules["torch"].cuda.device(tensor.device) if is_torch else nullcontext():
+        capsule = tensor.__dlpack__(stream=stream)
     header = _DLTensor.from_address(_get_capsule_pointer(capsule, b"dltensor"))
     if (header.code, header.bits, header.lanes) != UINT8:
         return None

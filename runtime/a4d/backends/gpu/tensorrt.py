@@ -8,7 +8,7 @@ import numpy as np
 from a4d.backends import BackendConfig, cache
 from a4d.backends.gpu.engine_file import get_cache_key, import_tensorrt, load_or_build_engine, read_engine
 from a4d.backends.gpu.shapes import InputShape
-from a4d.backends.gpu.tensorrt_builder import build_plan, is_rtx
+from a4d.backends.gpu.tensorrt_builder import build_plan, get_logger, is_rtx
 from a4d.errors import BackendError, BackendUnavailableError, format_install_hint
 
 try:
@@ -40,8 +40,7 @@ class TensorRtBackend(GpuBackend):
             raise
 
     def _load_engine(self, config: BackendConfig, plan: bytes, stream: Stream) -> None:
-        self._logger = self._trt.Logger(self._trt.Logger.ERROR)
-        self._runtime = self._trt.Runtime(self._logger)
+        self._runtime = self._trt.Runtime(get_logger(self._trt))
         self._engine = engine = self._deserialize_engine(plan)
         tensors = [self._describe_tensor(engine.get_tensor_name(index)) for index in range(engine.num_io_tensors)]
         # The engine has one optimization profile for each padded height.

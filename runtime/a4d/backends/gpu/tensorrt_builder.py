@@ -1,9 +1,10 @@
 """Builds a TensorRT plan from an ONNX model."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
-from a4d.errors import BackendError
+from a4d.errors import BackendError, logger
 
 ShapeRange = tuple[tuple[int, ...], ...]  # the smallest, the most common and the largest
 
@@ -13,14 +14,31 @@ def is_rtx(trt: Any) -> bool:
     return hasattr(trt, "CudaGraphStrategy")
 
 
+@cache
+def get_logger(trt: Any) -> Any:
+    """Return the process's one TensorRT logger, which forwards to `logging`. The default writes to standard output."""
+
+    class ForwardingLogger(trt.ILogger):
+        last_error = ""
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.INTERNAL_ERROR, trt.ILogger.ERROR):
+                self.last_error = " ".join(message.split())
+                logger.warning("TensorRT: %s", self.last_error)
+            else:
+                logger.debug("TensorRT: %s", message)
+
+    return ForwardingLogger()
+
+
 def build_plan(
     trt: Any, model: bytes, name: str, gpu: str | None, profiles: Iterable[Mapping[str, ShapeRange]] = ()
 ) -> bytes:
     """`gpu` is a compute capability such as `sm89`. Standard TensorRT ignores it, and builds for the current device."""
-    logger = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(logger)
+    (trt_logger := get_logger(trt)).last_error = ""
+    builder = trt.Builder(trt_logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, logger)
+    parser = trt.OnnxParser(network, trt_logger)
     if not parser.parse(model):
         raise BackendError(f"TensorRT cannot parse the graph: {parser.get_error(0).desc()}")
     network.name = name
@@ -34,7 +52,7 @@ def build_plan(
     if gpu and is_rtx(trt):
         _set_target_gpu(trt, config, gpu)
     if (plan := builder.build_serialized_network(network, config)) is None:
-        raise BackendError("TensorRT could not build an engine")
+        raise BackendError(f"TensorRT could not build an engine: {trt_logger.last_error or 'it logged no cause'}")
     return bytes(plan)
 
 
