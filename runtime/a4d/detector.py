@@ -289,7 +289,9 @@ class Detector:
     ) -> Iterator[Result]:
         submit = self._get_executor().submit
         futures = (submit(Job(source, channel_order, Queue.BULK, is_borrowed)) for source, is_borrowed in sources)
-        with closing(collect_in_order(futures, self.concurrency, may_block)) as outcomes:
+        # A wider window keeps the threads busy behind a large image, but would let a live source's frames grow stale.
+        window = self.concurrency if may_block else max(self.concurrency, 2 * self.batch_size)
+        with closing(collect_in_order(futures, window, may_block)) as outcomes:
             for outcome in outcomes:
                 yield Result(error=str(outcome)) if isinstance(outcome, ImageError) else outcome
 
