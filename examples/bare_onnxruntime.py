@@ -28,6 +28,16 @@ def cut_crop_strips(image: Image.Image) -> np.ndarray:
     return np.vstack([np.hstack(crops[index : index + 4]) for index in range(0, len(crops), 4)])
 
 
+def reduce_by_boxes(image: Image.Image) -> Image.Image:
+    sums, area = np.asarray(image), 1
+    for _ in range(2):  # each pass sums along the first axis, and then exchanges the first two
+        factor = max(len(sums) // 224, 1)
+        start, count = len(sums) % factor // 2, len(sums) // factor
+        sums = sums[start : start + count * factor].reshape(count, factor, -1, 3).sum(1).swapaxes(0, 1)
+        area *= factor
+    return Image.fromarray(((sums + area // 2) // area).astype(np.uint8))
+
+
 session = onnxruntime.InferenceSession(sys.argv[1])
 metadata = session.get_modelmeta().custom_metadata_map
 if metadata["a4d.resize"] != "squash":
@@ -38,7 +48,9 @@ for path in sys.argv[2:]:
     if source.mode[0] in "IF" or is_animated or source.convert("RGBA").getchannel("A").getextrema() != (255, 255):
         sys.exit(f"{path}: this example reads only still, opaque 8-bit images; use `a4d score`")
     image = ImageOps.exif_transpose(source).convert("RGB")
-    view = np.asarray(image.resize((224, 224), Image.Resampling.BICUBIC))  # any other filter would change the score
+    uses_boxes = metadata["a4d.method"] == "fast" and int(metadata["a4d.format_version"]) >= 3
+    reduced = reduce_by_boxes(image) if uses_boxes else image
+    view = np.asarray(reduced.resize((224, 224), Image.Resampling.BICUBIC))  # any other filter would change the score
     if session.get_inputs()[0].shape[1] != 224 and image.size != (224, 224):  # the file takes crops
         view = np.vstack([view, cut_crop_strips(image)])
     score, adversarial = session.run(["score", "adversarial"], {"image": view[None]})

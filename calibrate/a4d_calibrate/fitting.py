@@ -1,27 +1,24 @@
-"""Fits the scoring head to the features of clean images."""
+"""Fits the scoring head to the features of clean images.
+
+CLIP's features may come from fewer images than the residual network's, as they do in the built-in calibration.
+"""
 
 import numpy as np
-from sklearn.decomposition import PCA
-from sklearn.model_selection import KFold
-from sklearn.preprocessing import StandardScaler
 
+from a4d.model.metadata import RESIDUAL_HEADS
 from a4d_calibrate.head import Features, Head
 
-FEATURE_NAMES = ("similarities", "residuals", "kinds")
-RESIDUAL_HEADS = ("spread", "local", "native_spread", "native_local")
+FEATURE_NAMES = ("similarities", "consistency", "residuals")
 FOLD_COUNT = 10
 EMPTY = np.empty(0)
-
-# A head's tail width is the distance from its clean median to this quantile: only the upper tail causes alarms.
-TAIL_QUANTILE = 0.9
-MIN_TAIL_WIDTH = 0.5  # very smooth images have nearly equal logits, and a smaller scale would amplify rounding
-# A margin is added to a head's offset, in units of its scale. The head then uses little of the false-alarm budget.
-FORMAT_1_HEAD_MARGINS = {"paper": 3.0, "spread": 0.0, "local": 0.5}
-PAPER_MARGIN, LOCAL_MARGIN, ENLARGED_MARGIN, COMPRESSED_LOCAL_MARGIN = 6.0, 2.0, 3.0, 1.5
-# The axes of the graph's `kinds`: size (no crops, small, medium, large), compressed or not, and grey or not.
-KIND_SHAPE, UNCROPPED, SMALL, COMPRESSED = (4, 2, 2), 0, 1, 1
-KIND_QUANTILE = 0.99
-PRIOR_IMAGE_COUNT = 30  # a kind with this many images gets half its offset from them, and half from the prior
+# A CLIP head's anchor is the value that maps to this quantile of the residual network's clean logits.
+LOGIT_QUANTILE = 0.99
+CONSISTENCY_ANCHOR_QUANTILE = 0.995
+# The paper's score seldom detects what the other heads miss, so its anchor is far above its clean values: this many
+# times the distance from their median to their 90th percentile.
+PAPER_ANCHOR_WIDTHS = 6.0
+CEILING_QUANTILE = 0.999  # of the clean logits
+MIN_LOGIT_SPAN, MIN_CLIP_SPAN = 1.0, 1e-3  # nearly equal clean values would otherwise amplify rounding errors
 
 
 def infer_method(features: Features) -> str:
@@ -29,72 +26,57 @@ def infer_method(features: Features) -> str:
 
 
 def list_head_names(features: Features) -> list[str]:
-    residual_count = features["residuals"].shape[1] if "residuals" in features else 0
-    return ["paper"] * ("similarities" in features) + list(RESIDUAL_HEADS[:residual_count])
+    names = (["paper"], ["consistency"], RESIDUAL_HEADS)
+    return [head for feature, heads in zip(FEATURE_NAMES, names) if feature in features for head in heads]
 
 
-def fit_head(features: Features, prior_offsets: np.ndarray = EMPTY) -> Head:
-    """`prior_offsets` are the built-in calibration's. Without them, the offsets of all kinds pooled are the prior."""
-    mean = deviation = pc1 = offsets = scales = EMPTY
-    columns = []
+def fit_head(features: Features) -> Head:
+    mean = deviation = pc1 = offsets = scales = ceiling = EMPTY
     if "similarities" in features:
         similarities = features["similarities"].astype(np.float64)
-        scaler = StandardScaler().fit(similarities)
-        mean, deviation, standardized = scaler.mean_, scaler.scale_, scaler.transform(similarities)
-        pc1 = PCA(1, svd_solver="full").fit(standardized).components_[0]
+        mean, deviation = similarities.mean(0), np.maximum(similarities.std(0), 1e-9)
+        standardized = (similarities - mean) / deviation
+        pc1 = np.linalg.svd(standardized, full_matrices=False)[2][0]
         pc1 = pc1 if pc1.sum() > 0 else -pc1  # so that a higher score is more like the prompts
-        columns.append(standardized @ pc1)
-    if "residuals" in features:
-        median, tail = np.quantile(np.column_stack([*columns, features["residuals"]]), [0.5, TAIL_QUANTILE], axis=0)
-        scales = np.maximum(tail - median, MIN_TAIL_WIDTH)
-        if "kinds" in features:
-            by_kind = _fit_equalized_offsets(features["residuals"], features["kinds"], prior_offsets)
-            prior_offsets = prior_offsets if len(prior_offsets) else by_kind
-            paper_offsets = np.tile((median + PAPER_MARGIN * scales)[: len(columns)], (len(by_kind), 1))
-            offsets = np.column_stack([paper_offsets, by_kind + _build_kind_margins()])
-            scales[len(columns) :] = 1  # the residual heads stay in logits
-        else:
-            offsets = median + scales * [FORMAT_1_HEAD_MARGINS[name] for name in list_head_names(features)]
-    return Head(mean, deviation, pc1, offsets, scales, prior_offsets)
+    if infer_method(features) == "fused":
+        logits = features["residuals"].max(1)
+        offsets, scales = _align_clip_heads(standardized @ pc1, features.get("consistency"), logits)
+        if len(similarities) < len(logits):
+            # Few images cannot support a small p-value, so the CLIP heads must not reach the scores that have one.
+            ceiling = np.quantile(logits, [CEILING_QUANTILE]).astype(np.float32)
+    return Head(mean, deviation, pc1, offsets, scales, ceiling)
 
 
-def compute_cross_fitted_scores(features: Features, prior_offsets: np.ndarray = EMPTY) -> np.ndarray:
-    """Score each image with a head that was fitted without it, as a new image is scored."""
-    scores = np.empty(len(next(iter(features.values()))), np.float32)
-    for fitted, held_out in KFold(FOLD_COUNT, shuffle=True, random_state=0).split(scores):
-        head = fit_head(select_rows(features, fitted), prior_offsets)
-        scores[held_out] = head.compute_scores(select_rows(features, held_out))[0]
-    return scores
+def compute_clean_scores(features: Features) -> np.ndarray:
+    """Return the scores that a new image is ranked among. None comes from a head that was fitted to its image."""
+    logits = features["residuals"].max(1) if "residuals" in features else None
+    if logits is not None and "similarities" not in features:
+        return logits
+    scores = np.empty(len(features["similarities"]), np.float32)
+    row_features = {name: values for name, values in features.items() if len(values) == len(scores)}
+    for held_out in np.array_split(np.random.default_rng(0).permutation(len(scores)), FOLD_COUNT):
+        head = fit_head(features | {name: np.delete(values, held_out, 0) for name, values in row_features.items()})
+        no_logits = {"residuals": np.full((len(held_out), len(RESIDUAL_HEADS)), -np.inf)}
+        scores[held_out] = head.compute_scores(no_logits | select_rows(row_features, held_out))[0]
+    if logits is None or len(logits) == len(scores):
+        return scores
+    # The CLIP scores repeat, so that each stands for its share of the images. The added one, at the ceiling, is the
+    # new image that a conformal p-value counts. Pairing unrelated images adds the two branches' false alarms.
+    ceiling = fit_head(features).ceiling
+    return np.maximum(logits, np.resize(np.r_[ceiling, np.minimum(scores, ceiling)], len(logits)))
 
 
 def select_rows(features: Features, indices: np.ndarray) -> Features:
     return {name: values[indices] for name, values in features.items()}
 
 
-def _build_kind_margins() -> np.ndarray:
-    """Return kinds × residual heads. A head has a margin where it seldom detects what the others miss."""
-    margins = np.zeros((*KIND_SHAPE, 2, 2))  # the last axes are resized or native, and spread or local
-    margins[..., 0, 1] += LOCAL_MARGIN
-    margins[:, COMPRESSED, ..., 1] += COMPRESSED_LOCAL_MARGIN
-    margins[SMALL, ..., 0, :] += ENLARGED_MARGIN  # a thumbnail's resized view shows nothing that its crops do not
-    margins[UNCROPPED, ..., 1, :] = margins[UNCROPPED, ..., 0, :]  # its native heads repeat the other two
-    return margins.reshape(-1, len(RESIDUAL_HEADS))
-
-
-def _fit_equalized_offsets(residuals: np.ndarray, kinds: np.ndarray, prior_offsets: np.ndarray) -> np.ndarray:
-    """Also shift each kind's heads together: a kind whose heads are independent would otherwise get more alarms."""
-    offsets = _fit_kind_offsets(residuals, kinds, prior_offsets)
-    highest = (residuals - kinds @ (offsets + _build_kind_margins())).max(1, keepdims=True)
-    prior_shift = np.zeros(1) if len(prior_offsets) else EMPTY  # `prior_offsets` are already shifted
-    return offsets + _fit_kind_offsets(highest, kinds, prior_shift)
-
-
-def _fit_kind_offsets(residuals: np.ndarray, kinds: np.ndarray, prior_offsets: np.ndarray) -> np.ndarray:
-    """Return kinds × heads: each kind's upper quantile, shrunk toward the prior where it has few images."""
-    prior = prior_offsets if len(prior_offsets) else np.quantile(residuals, KIND_QUANTILE, axis=0)
-    weights = kinds.astype(np.float64).T + 1e-12
-    order = residuals.argsort(0)
-    ranks = (weights[:, order].cumsum(1) >= KIND_QUANTILE * weights.sum(1)[:, None, None]).argmax(1)
-    quantiles = np.take_along_axis(np.sort(residuals, 0), ranks, 0)
-    counts = weights.sum(1, keepdims=True)
-    return (counts * quantiles + PRIOR_IMAGE_COUNT * prior) / (counts + PRIOR_IMAGE_COUNT)
+def _align_clip_heads(paper: np.ndarray, consistency: np.ndarray | None, logits: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the offsets and scales. A head's median maps below that of `logits`, so it seldom sets a clean score."""
+    median, tail = np.quantile(paper, [0.5, 0.9])
+    points = [np.array([median, median + PAPER_ANCHOR_WIDTHS * (tail - median)])]
+    if consistency is not None:
+        points.append(np.quantile(consistency, [0.5, CONSISTENCY_ANCHOR_QUANTILE]))
+    medians, anchors = np.transpose(points)
+    logit_median, level = np.quantile(logits, [0.5, LOGIT_QUANTILE])
+    scales = np.maximum(anchors - medians, MIN_CLIP_SPAN) / (2 * max(level - logit_median, MIN_LOGIT_SPAN))
+    return anchors - level * scales, scales

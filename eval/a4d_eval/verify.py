@@ -8,6 +8,7 @@ import torch
 
 from a4d.detector import Detector
 from a4d.image.arrays import Pixels
+from a4d.model.metadata import CLIP_HEADS
 from a4d_eval.reference import Reference
 from a4d_export.tensors import to_tensor
 
@@ -51,13 +52,14 @@ def verify(detector: Detector, batches: Iterable[Pixels], reference: Reference |
         The errors, and whether they are within tolerance.
 
     Raises:
+        A4dError: The file has an earlier format version.
         ImageError: A batch has another type or shape.
     """
     metadata = detector.metadata
     reference = reference or Reference(metadata, device=torch.device("cpu"), path=detector.path)  # a GPU uses TF32
     tolerances = np.full(len(metadata.heads), TOLERANCES[detector.arithmetic])
     if metadata.has_clip and detector.arithmetic == "int8":
-        tolerances[0] = CLIP_INT8_TOLERANCE
+        tolerances[np.isin(metadata.heads, CLIP_HEADS)] = CLIP_INT8_TOLERANCE
     rows = []
     for pixels in batches:
         heads, score, adversarial = detector.infer(pixels, ["heads", "score", "adversarial"])

@@ -13,12 +13,12 @@ from a4d.cli.options import (
     add_model_argument,
     parse_positive_int,
 )
-from a4d.cli.output_formats import escape_unprintable
 from a4d.errors import A4dError, format_install_hint
+from a4d.escaping import escape_unprintable
 from a4d.image.resize import RESIZE_MODES
 from a4d.model.metadata import CLIP_METHODS, METHODS, PRECISIONS
 from a4d.storage import check_not_an_input
-from a4d_calibrate.commands import print_result
+from a4d_calibrate.commands import add_suspect_options, print_result
 
 
 def register(subcommands: Subcommands) -> None:
@@ -35,6 +35,7 @@ def register(subcommands: Subcommands) -> None:
     add_option("--resize", choices=RESIZE_MODES, default="squash", help="resize both sides, or crop the centre")
     add_option("--weights", type=Path, metavar="FILE", help="your own residual network (default: the bundled one)")
     add_option("--false-alarm", type=float, default=0.01, metavar="RATE", help="the fraction of clean images to flag")
+    add_suspect_options(parser)
     add_backend_option(parser)
     add_option("-o", "--output", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
 
@@ -84,6 +85,7 @@ def run_export(options: Namespace) -> int:
         false_alarm=options.false_alarm,
         backend=options.backend,
         weights=options.weights,
+        suspects=options.suspects,
     )
     print_result(options.output, result.metadata, result.notes)
     return 0

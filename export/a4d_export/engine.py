@@ -14,6 +14,7 @@ from a4d.model.bundled import resolve_detector_path
 from a4d.model.metadata import read_metadata
 from a4d.storage import StrPath, check_not_an_input, write_atomically
 from a4d_export.graph.fp16 import lower_to_fp16
+from a4d_export.graph.turing import replace_matrix_products
 
 
 def compile_engine(
@@ -42,6 +43,8 @@ def compile_engine(
         model = onnx.load_model_from_string(detector.read_bytes())
         if metadata.precision != "fp16":
             lower_to_fp16(model)
+        if gpu == "sm75":
+            replace_matrix_products(model)
         profiles = [
             {"image": tuple((batch, height, SIZE, 3) for batch in (1, min(16, limit), limit))}
             for height, limit in plan_batch_limits(max_batch, metadata.has_crops).items()

@@ -10,12 +10,14 @@ from a4d.image.resize import RESIZE_MODES
 from a4d.model.metadata import CLIP_METHODS, METHODS, PRECISIONS, RESIDUAL_METHODS
 from a4d.storage import StrPath, check_not_an_input
 from a4d_calibrate.assemble import EncoderConfig, write_detector
-from a4d_calibrate.calibration import CalibrationResult, calibrate, list_clean_images
+from a4d_calibrate.calibration import CalibrationResult, calibrate
+from a4d_calibrate.clean_images import list_clean_images
+from a4d_calibrate.suspects import SuspectPolicy
 from a4d_export.builtin import get_clip_data_path, load_builtin_calibration, load_builtin_ranges
 from a4d_export.clip import CLIP_MODELS, PROMPTS, embed_prompts, load_vision_weights, resolve_clip_name
 from a4d_export.graph.encoder import ClipBranch, build_encoder
 from a4d_export.graph.fp16 import lower_to_fp16
-from a4d_export.graph.residual import WEIGHTS_FILE, compute_weights_digest, load_weights
+from a4d_export.weights_file import WEIGHTS_FILE, compute_graph_digest, load_residual_graph
 
 FALSE_ALARM = 0.01
 
@@ -32,6 +34,7 @@ def export(
     false_alarm: float = FALSE_ALARM,
     backend: str = "auto",
     weights: StrPath | None = None,
+    suspects: SuspectPolicy = "refuse",
 ) -> CalibrationResult:
     """Write a detector file.
 
@@ -46,6 +49,7 @@ def export(
         false_alarm: The fraction of clean images to flag.
         backend: The backend that runs the encoder on `clean`.
         weights: A residual network from `make residual`. The default is the bundled one.
+        suspects: What to do with images of `clean` that look attacked, as for `calibrate`.
 
     Returns:
         The file's metadata, and notes on skipped or suspected calibration images.
@@ -72,14 +76,14 @@ def export(
         resize,
         resolve_clip_name(clip or CLIP_MODELS[0]) if has_clip else "",
         (prompts or PROMPTS) if has_clip else (),
-        compute_weights_digest(load_weights(weights_file)) if weights_file else "",
+        compute_graph_digest(load_residual_graph(weights_file)) if weights_file else "",
     )
     if isinstance(clean, Sized) and not isinstance(clean, str) and not len(clean):
         return _export_with_builtin_calibration(Path(output), config, weights_file, false_alarm)
-    images = list_clean_images(clean, false_alarm, output)
+    list_clean_images(clean, false_alarm, output)  # refuses too few images before the slow export
     with TemporaryDirectory() as directory:
         _export_with_builtin_calibration(draft := Path(directory, "draft.onnx"), config, weights_file, FALSE_ALARM)
-        return calibrate(draft, images, output, false_alarm, backend)
+        return calibrate(draft, clean, output, false_alarm, backend, suspects=suspects)
 
 
 def _export_with_builtin_calibration(
@@ -87,10 +91,12 @@ def _export_with_builtin_calibration(
 ) -> CalibrationResult:
     int8 = config.precision == "int8"
     prompt_matrix = embed_prompts(config.clip, config.prompts) if config.clip else None
-    calibration = load_builtin_calibration(config.clip, prompt_matrix, weights_file, int8, config.resize)
-    clip = None if prompt_matrix is None else ClipBranch(load_vision_weights(config.clip), prompt_matrix)
+    calibration = load_builtin_calibration(config.clip, prompt_matrix, weights_file, int8)
+    clip = None
+    if prompt_matrix is not None:
+        clip = ClipBranch(load_vision_weights(config.clip), prompt_matrix, "consistency" in calibration.features)
     data_files = filter(None, [get_clip_data_path(config.clip) if clip else None, weights_file])
-    residual = load_weights(weights_file) if weights_file else None
+    residual = load_residual_graph(weights_file) if weights_file else None
     model = build_encoder(clip, residual, load_builtin_ranges(*data_files) if int8 else None).model
     if config.precision == "fp16":
         lower_to_fp16(model)

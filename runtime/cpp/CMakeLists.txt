@@ -10,6 +10,7 @@ endif()
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 find_package(JPEG REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_package(PNG REQUIRED)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -29,7 +30,8 @@ function(a4d_configure target)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
   target_include_directories(${target} SYSTEM PRIVATE ${ORT_INCLUDE_DIR} ${EXIF_INCLUDE_DIR} ${WEBP_INCLUDE_DIR})
   target_link_libraries(${target} PRIVATE ${ORT_LIBRARY} ${EXIF_LIBRARY} ${WEBP_DEMUX_LIBRARY} ${WEBP_LIBRARY}
-                                          JPEG::JPEG PNG::PNG ZLIB::ZLIB Threads::Threads)
+                                          JPEG::JPEG PNG::PNG ZLIB::ZLIB Threads::Threads
+                                          $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
   if(NOT MSVC)
     # A fused multiply-add would change the resize filter's weights.
     target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off)
@@ -67,7 +69,6 @@ write_basic_package_version_file(a4dConfigVersion.cmake COMPATIBILITY SameMinorV
 install(FILES cmake/a4dConfig.cmake ${PROJECT_BINARY_DIR}/a4dConfigVersion.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/a4d)
 
 if(A4D_BUILD_TOOLS)
-  find_package(nlohmann_json REQUIRED)
   set(types_file ${PROJECT_SOURCE_DIR}/../a4d/image_types.txt)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${types_file})
   file(READ ${types_file} types)

@@ -6,7 +6,8 @@ import pytest
 
 import a4d
 from a4d_calibrate.calibration import calibrate
-from support import add_binary_noise, assert_usage_error, encode_image, run_cli, save_images
+from a4d_export.training.edits import add_white_noise
+from support import add_binary_noise, assert_usage_error, encode_image, make_photo_crops, run_cli, save_images
 
 pytestmark = pytest.mark.slow
 
@@ -19,11 +20,35 @@ def test_recalibrating_replaces_the_head(model, photo_directory, photos, tmp_pat
         assert 8 <= sum(result.adversarial for result in detector.score_many(photos)) <= 16
 
 
-def test_kinds_that_a_calibration_lacks_keep_their_builtin_offsets(model, photo_directory, fast, tmp_path):
-    own = calibrate(model(), [photo_directory], tmp_path / "own.onnx").metadata
-    changes = np.abs(np.subtract(own.head_parameters["centre"], fast.metadata.head_parameters["centre"])).max(1)
-    assert changes[:4].max() > 0.05  # every image is 224×224, the first size class
-    assert changes[4:].max() < 1e-6
+def test_a_few_hundred_grainy_images_bring_their_source_to_the_rate(fast, tmp_path):
+    rng = np.random.default_rng(0)
+    images = [add_white_noise(photo, rng.uniform(2, 6), rng) for photo in make_photo_crops(400, seed=1)]
+    assert np.mean([result.adversarial for result in fast.score_many(images[:40])]) > 0.2
+    calibrate(None, images[:200], own := tmp_path / "own.onnx", 0.02, "cpu")
+    with a4d.Detector(own, "cpu") as detector:
+        assert sum(result.adversarial for result in detector.score_many(images[200:])) <= 10  # of 200; 4 are expected
+
+
+def test_suspects_that_would_set_the_threshold_are_refused_dropped_or_kept(photos, tmp_path):
+    attacked = [add_binary_noise(photo) for photo in make_photo_crops(32, seed=2)]
+    directory, output = save_images([*photos, *attacked[:12]], tmp_path / "clean"), tmp_path / "own.onnx"
+    command = ["calibrate", "--clean", directory, "-o", output, "--backend", "cpu"]
+    assert_usage_error(run_cli(*command), "12 of 132", "120.png", "131.png", "--drop-suspects", "--keep-suspects")
+    assert not output.exists()
+    process = run_cli(*command, "--drop-suspects")
+    assert "120 own images" in process.stdout and "131.png: skipped: it looks attacked" in process.stderr
+    assert all(result.adversarial for result in a4d.Detector(output, "cpu").score_many(attacked[12:]))
+    kept = calibrate(None, directory, output, backend="cpu", suspects="keep")
+    assert kept.metadata.calibration_count == 132 and len(kept.notes) == 12
+    with pytest.raises(a4d.A4dError, match="suspects='ignore'"):
+        calibrate(None, directory, output, suspects="ignore")
+
+
+def test_a_shard_calibrates_like_its_images(photos, tmp_path):
+    directory = save_images(photos[:24], tmp_path / "images")
+    shard = shutil.make_archive(tmp_path / "shard", "tar", directory)
+    actual, expected = (calibrate(None, path, tmp_path / "own.onnx", 0.05, "cpu") for path in (shard, directory))
+    assert actual == expected
 
 
 def test_generator_of_arrays_calibrates_like_files(photos, tmp_path):
@@ -40,12 +65,9 @@ def test_generator_of_arrays_calibrates_like_files(photos, tmp_path):
 def test_too_few_images_error_names_the_required_count(model, photo_directory, small_photo_directory, tmp_path):
     output = tmp_path / "own.onnx"
     assert_usage_error(run_cli("calibrate", model(), "--clean", small_photo_directory, "-o", output), "at least 99")
-    assert_usage_error(
-        run_cli("calibrate", model(), "--clean", photo_directory, "--false-alarm", "0.001", "-o", output), "999"
-    )
-    assert_usage_error(
-        run_cli("calibrate", model(), "--clean", photo_directory, "--false-alarm", "5", "-o", output), "0.01"
-    )
+    for rate, cause in [(0.001, "at least 999"), (5, "0.01 for 1%")]:
+        with pytest.raises(a4d.A4dError, match=cause):
+            calibrate(model(), photo_directory, output, rate)
     assert not output.exists()
 
 
@@ -70,7 +92,7 @@ def test_duplicates_unreadable_and_attacked_images_are_named(model, photo_direct
         "x.jpg": b"",
     }.items():
         (directory / name).write_bytes(content)
-    process = run_cli("calibrate", model(), "--clean", directory, "-o", tmp_path / "own.onnx")
+    process = run_cli("calibrate", model(), "--clean", directory, "--false-alarm", 0.05, "-o", tmp_path / "own.onnx")
     assert f"copy.bmp: skipped: a duplicate of {directory}/003.png" in process.stderr
     assert "odd.png: looks attacked" in process.stderr and "x.jpg: skipped" in process.stderr
     assert "121 own images" in process.stdout

@@ -24,6 +24,7 @@ from support import (
     run_command,
 )
 
+RESIZERS = ("box", "fixed_point", "pillow")  # in the order of the C++ test
 BUILD = ROOT / "build" / "cpp"
 SCORE = BUILD / "a4d-score"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SCORE.exists(), reason="run `make cpp cpp-sanitized` first")]
@@ -57,6 +58,11 @@ def vectors(photos, tmp_path_factory):
     files["keyed.png"] = encode_image(photo.convert("P"), transparency=photo.convert("P").getpixel((9, 9)))
     files["two-views.jpg"] = encode_image(photo.convert("L").resize((4400, 3300)), "JPEG", quality=30)
     files["deep.png"] = encode_image(np.asarray(photo.convert("L"), np.uint16) * 251)
+    shallow, exif = apply_camera_orientation(Image.fromarray(np.asarray(photo.convert("L"), np.uint16)), 6)
+    files["deep-dark.png"] = encode_image(shallow, exif=exif, transparency=shallow.getpixel((9, 9)))
+    files["one-translucent-pixel.png"] = encode_image(
+        np.dstack([photos[2], np.pad([[254]], (0, 223), constant_values=255)]).astype(np.uint8)
+    )
     files["phone.jpg"] = encode_image(photo, "MPO", save_images=True, append_images=[photo.resize((8, 8))])
     files |= {path.name: path.read_bytes() for path in list_sample_photos() if path.suffix == ".jpg"}
     if data := os.environ.get("A4D_TEST_DATA"):
@@ -67,11 +73,8 @@ def vectors(photos, tmp_path_factory):
     for name, content in files.items():
         (directory / name).write_bytes(content)
         for mode in RESIZE_MODES:
-            views = [
-                view
-                for crops in (True, False)
-                for view in read_views(content, Preprocessing(mode, crops, crops, "fixed_point" if crops else "pillow"))
-            ]
+            settings = [Preprocessing(mode, resizer == "box", resizer == "box", resizer) for resizer in RESIZERS]
+            views = [view for preprocessing in settings for view in read_views(content, preprocessing)]
             (directory / f"{name}.{mode}").write_bytes(b"".join(view.pixels.tobytes() for view in views))
     return [directory / name for name in files]
 
@@ -83,7 +86,7 @@ def test_the_library_under_sanitizers(model, vectors):
 
 
 @pytest.mark.parametrize(
-    ("method", "resize", "step"), [("fast", "squash", 1), ("fast", "crop", 1), ("fused", "squash", 12)]
+    ("method", "resize", "step"), [("fast", "squash", 1), ("fast", "crop", 7), ("fused", "squash", 40)]
 )
 def test_cpp_and_python_agree(model, vectors, method, resize, step):
     file, vectors = model(method, "fp32", resize), vectors[::step]

@@ -1,6 +1,6 @@
 """The bundled weights and the built-in calibration."""
 
-import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,31 +8,43 @@ import torch
 
 import a4d
 from a4d.image.decode import read_native_frame
-from a4d.image.resize import read_first_frame
 from a4d.scan import find_images
 from a4d_eval.reporting.false_alarms import draw_chart
-from a4d_export import builtin
-from a4d_export.clip import CLIP_MODELS, PROMPTS, embed_prompts
+from a4d_export import measure
+from a4d_export.calibration_views import generate_calibration_views
+from a4d_export.clip import CLIP_MODELS
 from a4d_export.exporter import export
-from a4d_export.graph.residual import WEIGHTS_FILE, load_weights
-from a4d_export.sources import SOURCES_FILE
+from a4d_export.network.weights import load_network
 from a4d_export.training.drawings import DRAWINGS
-from a4d_export.training.edits import EDITS
+from a4d_export.training.edits import EDITS, RESIZERS
+from support import add_binary_noise
 
 pytestmark = pytest.mark.slow
-SOURCES = tomllib.loads(SOURCES_FILE.read_text("utf-8"))["source"]
+VARIANTS = EDITS | {
+    "Unedited": np.asarray,
+    "Model input": lambda pixels: RESIZERS["Pillow bicubic"](pixels, (224, 224)),
+}
+
+
+@pytest.fixture(scope="module")
+def held_out_photos(data):
+    """Neither training nor calibration has these 334 photos. Each is cut to at most 640 pixels, to bound the time."""
+    return [read_native_frame(path)[:640, :640].copy() for path in find_images([data / "imagenet"]).paths]
 
 
 def test_filters_are_high_pass_and_exact_in_bfloat16():
-    filters = torch.tensor(load_weights()["filters.weight"])
-    assert torch.equal(filters.bfloat16().float(), filters)
-    assert not filters.sum((2, 3)).any()
+    banks = [values for name, values in load_network().state_dict().items() if name.endswith("_filters.weight")]
+    assert len(banks) == 6
+    for filters in banks:
+        assert torch.equal(filters.bfloat16().float(), filters)
+        assert (filters.sum(1) != 0).sum() <= 1  # one filter of a bank may measure brightness
 
 
-def test_builtin_calibration_covers_every_listed_image_and_supports_a_strict_rate(tmp_path):
-    metadata = export(tmp_path / "strict.onnx", method="fast", false_alarm=0.001).metadata
-    counts = [source["count"] for source in SOURCES if source["role"] == "calibration"]
-    assert metadata.calibration_count == sum(counts) >= 2000 and len(counts) >= 10
+@pytest.mark.parametrize("method", ["fast", pytest.param("fused", marks=pytest.mark.soak)])
+def test_builtin_calibration_supports_one_false_alarm_in_10000(photos, tmp_path, method):
+    assert export(tmp_path / "strict.onnx", method=method, false_alarm=1e-4).metadata.calibration_count >= 10_000
+    with a4d.Detector(tmp_path / "strict.onnx", "cpu") as detector:
+        assert detector.score(add_binary_noise(photos[0])).adversarial and not detector.score(photos[0]).adversarial
 
 
 @pytest.mark.parametrize("draw", [*DRAWINGS.values(), draw_chart])
@@ -42,35 +54,37 @@ def test_drawings_are_not_flagged(fast, draw):
 
 
 @pytest.mark.parametrize(
-    ("edit", "max_rate"),
-    [
-        (None, 0.03),
-        ("JPEG 85", 0.03),
-        ("Resized ×0.6, OpenCV linear", 0.03),
-        ("Grey", 0.03),
-        ("Web palette, dithered", 0.08),
-    ],
+    "variant",
+    ["Unedited", "Model input", "Thumbnail, 64 pixels", "JPEG 85", "Grey", "Web palette, dithered"],
 )
-def test_false_alarms_hold_on_held_out_photos(fast, data, edit, max_rate):
-    images = map(EDITS.get(edit, np.asarray), map(read_native_frame, find_images([data / "imagenet"]).paths))
-    assert np.mean([result.adversarial for result in fast.score_many(images)]) <= max_rate
+def test_false_alarms_hold_on_each_variant_of_held_out_photos(fast, held_out_photos, variant):
+    assert np.mean([result.adversarial for result in fast.score_many(map(VARIANTS[variant], held_out_photos))]) <= 0.03
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_builtin_features_belong_to_the_bundled_encoders(model, data, precision):
-    detector, int8 = a4d.Detector(model("fused", precision), "cpu"), precision == "int8"
-    matrix = embed_prompts(CLIP_MODELS[0], PROMPTS)
-    stored = builtin.load_builtin_calibration(CLIP_MODELS[0], matrix, WEIGHTS_FILE, int8, "squash").features
-    paths = find_images([data / "nips17"]).paths[:4]  # the first calibration images
-    (similarities,) = detector.infer(np.stack([read_first_frame(path) for path in paths]), ["similarities"])
-    assert similarities == pytest.approx(stored["similarities"][:4], abs=0.01 if int8 else 2e-4)
-    views = [detector.load_image(read()).view for read in builtin.render_images(paths)]
-    assert detector.infer_views(views, ["residuals"])[0] == pytest.approx(stored["residuals"][:4], abs=0.1)
+@pytest.mark.parametrize(("precision", "resize"), [("int8", "squash"), ("fp32", "crop")])
+def test_one_calibration_serves_other_export_settings(model, fast, held_out_photos, precision, resize):
+    with a4d.Detector(model("fast", precision, resize), "cpu") as detector:
+        actual, expected = ([r.score for r in d.score_many(held_out_photos[::2])] for d in (detector, fast))
+    shifts = np.quantile(actual, [0.5, 0.9]) - np.quantile(expected, [0.5, 0.9])
+    assert np.abs(shifts).max() < 0.25 * fast.metadata.clean_deviation
 
 
 def test_weights_file_can_be_regenerated(fast, small_photo_directory, tmp_path):
-    paths = find_images([small_photo_directory]).paths
-    builtin.write_weights_file(tmp_path / "weights.npz", load_weights(), paths)
-    stored = builtin.load_builtin_calibration("", None, tmp_path / "weights.npz", False, "squash").features
-    views = [fast.load_image(read()).view for read in builtin.render_images(paths)]
-    assert stored["residuals"] == pytest.approx(fast.infer_views(views, ["residuals"])[0], abs=0.02)
+    paths = sorted(small_photo_directory.iterdir())
+    measure.write_weights_file(tmp_path / "weights.npz", load_network(), '{"seed": 3}', [*paths, paths[0]])
+    expected = [fast.infer(view[None], ["residuals"])[0][0] for view in generate_calibration_views(paths)]
+    with np.load(tmp_path / "weights.npz") as stored:
+        assert stored["clean_logits"] == pytest.approx(np.array(expected), abs=1e-3)
+        assert str(stored["recipe"]) == '{"seed": 3}'
+
+
+@pytest.mark.soak
+def test_clip_features_can_be_regenerated(model, small_photo_directory, tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "get_clip_data_path", lambda _: Path(tmp_path, "clip.npz"))
+    measure.write_clip_features(CLIP_MODELS[0], paths := sorted(small_photo_directory.iterdir()))
+    views = np.stack([view[:224] for view in generate_calibration_views(paths)])
+    embedding, consistency = a4d.Detector(model("fused"), "cpu").infer(views, ["embedding", "consistency"])
+    with np.load(tmp_path / "clip.npz") as stored:
+        assert stored["float.embedding"] == pytest.approx(embedding, abs=1e-3)
+        assert stored["float.consistency"] == pytest.approx(consistency, abs=1e-3)
+        assert stored["int8.consistency"] == pytest.approx(consistency, abs=0.05)

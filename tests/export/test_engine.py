@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import onnx
 import pytest
 
@@ -8,8 +9,10 @@ from a4d.backends import cache
 from a4d.backends.gpu import engine_file
 from a4d.backends.gpu.tensorrt_builder import build_plan
 from a4d.backends.gpu.view_graph import FrameLayout, build_view_graph
+from a4d.backends.onnx_runtime import open_session
 from a4d.image.views import Preprocessing
 from a4d_export.engine import compile_engine
+from a4d_export.graph.turing import replace_matrix_products
 from support import assert_usage_error, run_cli
 
 pytestmark = pytest.mark.slow
@@ -18,12 +21,12 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "precision", "gpu"),
     [
-        ("paper", "fp32", "sm86"),
-        ("fused", "fp32", "sm89"),
-        ("fused", "int8", "sm86"),
+        ("fused", "fp16", "sm89"),
         ("fast", "fp32", "sm75"),
-        ("fast", "fp16", "sm89"),
         ("fast", "int8", "sm120"),
+        pytest.param("paper", "fp32", "sm86", marks=pytest.mark.soak),
+        pytest.param("fused", "fp32", "sm75", marks=pytest.mark.soak),
+        pytest.param("fused", "int8", "sm86", marks=pytest.mark.soak),
     ],
 )
 def test_tensorrt_compiles_each_method_and_precision(model, scratch_directory, method, precision, gpu):
@@ -34,6 +37,13 @@ def test_tensorrt_compiles_each_method_and_precision(model, scratch_directory, m
     plan, _ = engine_file.read_engine(engine, model(method, precision))
     if method != "fast":  # 88 million weights, of two bytes at most, and the kernels of each optimization profile
         assert 80e6 < len(plan) < 250e6
+
+
+def test_the_rewrite_for_turing_keeps_the_outputs(model, fast, photos):
+    replace_matrix_products(rewritten := onnx.load(model()))
+    assert not {"Gemm", "MatMul"} & {node.op_type for node in rewritten.graph.node}
+    (heads,) = open_session(rewritten.SerializeToString(), 1).run(["heads"], {"image": photos[:3]})
+    assert np.allclose(heads, fast.infer(photos[:3], ["heads"])[0], atol=1e-3)
 
 
 def test_an_engine_is_tied_to_its_file_and_builder(model, small_photo_directory, tmp_path, monkeypatch):

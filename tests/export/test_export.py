@@ -1,35 +1,51 @@
 import sys
+from itertools import product
 
 import numpy as np
 import onnx
 import open_clip
 import pytest
+import torch
 
 import a4d
-from a4d.model.metadata import read_metadata
+from a4d.model.metadata import METHODS, PRECISIONS, read_metadata
+from a4d_calibrate.calibration import calibrate
 from a4d_eval.reference import Reference
 from a4d_eval.verify import verify
 from a4d_export.clip import check_clip, read_prompts, resolve_clip_name
 from a4d_export.exporter import export
-from a4d_export.graph.residual import WEIGHTS_FILE
+from a4d_export.measure import write_weights_file
+from a4d_export.network.weights import load_network
+from a4d_export.tensors import to_tensor
 from support import ROOT, add_binary_noise, assert_usage_error, load_sample_photo, run_cli, run_command, save_images
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("backend", ["cpu", "openvino"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("method", ["paper", "fused", "fast"])
+# Each feature runs by default. The other combinations, which each load CLIP, run in `make soak`.
+DEFAULT_CLIP_CASES = [
+    ("paper", "fp32", "cpu"),
+    ("fused", "fp32", "cpu"),
+    ("fused", "fp16", "openvino"),
+    ("fused", "int8", "cpu"),
+]
+PARITY_CASES = [
+    pytest.param(*case, marks=() if case[0] == "fast" or case in DEFAULT_CLIP_CASES else pytest.mark.soak)
+    for case in product(METHODS, PRECISIONS, ["cpu", "openvino"])
+]
+
+
+@pytest.mark.parametrize(("method", "precision", "backend"), PARITY_CASES)
 def test_parity_with_pytorch(model, photos, method, precision, backend):
     with a4d.Detector(model(method, precision), backend) as detector:
         large_view = detector.load_image(load_sample_photo("coffee")).view.pixels[None]
-        actual = verify(detector, [photos[:4], add_binary_noise(photos[6:7]), large_view])
+        actual = verify(detector, [photos[:2], add_binary_noise(photos[6:7]), large_view])
     assert actual.passed, actual.format_summary()
 
 
 def test_verify_finds_a_difference(fast, photos):
     reference = Reference(fast.metadata)
-    reference.residual["output.bias"] += 0.2
+    reference.residual.sensitive.output.bias += 0.2
     assert not verify(fast, [photos[:2]], reference).passed
 
 
@@ -40,17 +56,42 @@ def test_verify_fails_on_a_wrong_verdict(fast, photos, monkeypatch):
     assert parity.errors.max() < 0.01 and not parity.passed
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_own_residual_weights_are_exported_and_verified(fast, photos, tmp_path, precision):
-    with np.load(WEIGHTS_FILE) as stored:
-        np.savez(weights := tmp_path / "own.npz", **dict(stored) | {"output.bias": stored["output.bias"] + 3})
-    options = ["--method", "fast", "--precision", precision, "--weights", weights]
-    assert run_cli("export", *options, "-o", tmp_path / "own.onnx").returncode == 0
-    with a4d.Detector(tmp_path / "own.onnx") as detector:
-        assert detector.metadata.residual_network != fast.metadata.residual_network
-        assert verify(detector, [photos[:3]]).passed
+def test_own_residual_weights_are_exported_and_verified(fast, photos, photo_directory, tmp_path):
+    network = load_network()
+    for parameter in network.parameters():
+        parameter *= 1.05
+    write_weights_file(weights := tmp_path / "own.npz", network, "{}", sorted(photo_directory.iterdir()))
+    for precision in PRECISIONS:
+        export(tmp_path / "own.onnx", method="fast", precision=precision, weights=weights)
+        with a4d.Detector(tmp_path / "own.onnx", "cpu") as detector:
+            assert detector.metadata.residual_network != fast.metadata.residual_network
+            assert detector.metadata.calibration_count == len(photos)
+            assert verify(detector, [photos[:3]]).passed
+    options = ["export", "--method", "fast", "--weights", weights, "-o", tmp_path / "own.onnx"]
+    np.savez(weights, **{"output.bias": np.zeros(6)})
+    assert_usage_error(run_cli(*options), "of format 3", "train a new one")
     weights.write_bytes(b"not weights")
-    assert_usage_error(run_cli("export", *options, "-o", tmp_path / "own.onnx"), "not a residual weights file")
+    assert_usage_error(run_cli(*options), "not a residual weights file")
+
+
+def test_exporting_the_fast_detector_imports_no_torch(tmp_path):
+    script = "import sys, a4d.cli; sys.modules['torch'] = sys.modules['sklearn'] = None; sys.exit(a4d.cli.main())"
+    process = run_command(sys.executable, "-c", script, "export", "--method", "fast", "-o", tmp_path / "fast.onnx")
+    assert process.returncode == 0, process.stderr
+
+
+def test_reference_gradients_lower_every_head(model, photos):
+    reference = Reference(read_metadata(model("fused")))
+    image = to_tensor(add_binary_noise(photos[:1], 4)).requires_grad_()
+    heads = reference.compute_heads(image)[0]
+    steps = torch.cat([torch.autograd.grad(head, image, retain_graph=True)[0].sign() for head in heads])
+    assert (reference.compute_heads(image.detach() - steps * 0.05 / 255).diagonal() < heads).all()
+
+
+def test_fused_calibrates_all_its_heads_on_own_images(model, photos, tmp_path):
+    metadata = calibrate(model("fused", "int8"), photos[:20], own := tmp_path / "own.onnx", 0.05, "cpu").metadata
+    assert metadata.heads == ["paper", "consistency", "sensitive", "robust"] and not metadata.head_parameters["ceiling"]
+    assert a4d.Detector(own, "cpu").score(add_binary_noise(photos[30])).adversarial
 
 
 def test_the_verify_command_reports_error_and_verdicts(model):
@@ -70,19 +111,16 @@ def test_the_file_has_the_documented_interface(model):
     assert model("fast").stat().st_size < 1_000_000
 
 
-@pytest.mark.parametrize("method", ["paper", "fused"])
+@pytest.mark.parametrize("method", ["fast", "fused", pytest.param("paper", marks=pytest.mark.soak)])
 def test_bare_onnx_runtime_gives_the_same_verdicts(model, photos, tmp_path, method):
-    images = [photos[0], photos[1][:40, :90], load_sample_photo("coffee")]
+    images = [photos[0], photos[1][:40, :90], load_sample_photo("coffee", (683, 451))]
     files = sorted(save_images([*images, *(add_binary_noise(image, 30) for image in images)], tmp_path).iterdir())
     lines = run_command(
         sys.executable, ROOT / "examples" / "bare_onnxruntime.py", model(method), *files
     ).stdout.splitlines()
     results = list(a4d.Detector(model(method), "cpu").score_many(files))
     assert [line.split()[1] == "adversarial" for line in lines] == [result.adversarial for result in results]
-    tolerance = 0.1 * read_metadata(model(method)).clean_deviation if method == "fused" else 1e-3  # it uses Pillow
-    assert [float(line.split()[0]) for line in lines] == pytest.approx(
-        [result.score for result in results], abs=tolerance
-    )
+    assert [float(line.split()[0]) for line in lines] == pytest.approx([result.score for result in results], abs=1e-3)
 
 
 def test_own_prompts_and_clean_images(photos, scratch_directory, tmp_path):

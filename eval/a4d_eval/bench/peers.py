@@ -67,7 +67,7 @@ class Peers:
 def build_paper_metadata(metadata: Metadata) -> Metadata:
     """The paper's detector on the same CLIP model."""
     clip = metadata.clip or CLIP_MODELS[0]
-    head = fit_head(load_builtin_calibration(clip, embed_prompts(clip, PROMPTS), None, False, "squash").features)
+    head = fit_head(load_builtin_calibration(clip, embed_prompts(clip, PROMPTS), None, False).features)
     parameters = head.to_parameters()
     return replace(metadata, method="paper", clip=clip, prompts=list(PROMPTS), head_parameters=parameters)
 

@@ -18,7 +18,7 @@ from a4d_export.clip import PROMPTS
 from a4d_export.graph.clip_encoder import HEAD_WIDTH, QUICK_GELU
 from a4d_export.graph.encoder import ClipBranch, build_encoder
 from a4d_export.graph.fp16 import lower_to_fp16
-from a4d_export.graph.residual import compute_weights_digest, load_weights
+from a4d_export.weights_file import compute_graph_digest, load_residual_graph
 
 PATCH, EMBEDDING = 32, 512
 
@@ -60,12 +60,13 @@ class RandomClip(nn.Module):
     def export_detector(self, method: str, clean: Pixels, output: Path) -> Metadata:
         """An FP16 file, calibrated on `clean`. It detects nothing by its CLIP branch."""
         weights = {name: value.numpy() for name, value in self.state_dict().items()}
-        branch = ClipBranch(weights, self.prompt_matrix) if method in CLIP_METHODS else None
-        model = build_encoder(branch, load_weights() if method in RESIDUAL_METHODS else None).model
+        branch = ClipBranch(weights, self.prompt_matrix, method == "fused") if method in CLIP_METHODS else None
+        residual = load_residual_graph()
+        model = build_encoder(branch, residual if method in RESIDUAL_METHODS else None).model
         names = [output.name for output in model.graph.output if output.name in FEATURE_NAMES]
         features: list[np.ndarray] = open_session(model.SerializeToString(), count_available_cores()).run(
             names, {"image": clean}
         )
         lower_to_fp16(model)
-        config = EncoderConfig("fp16", "squash", "random weights", PROMPTS, compute_weights_digest(load_weights()))
+        config = EncoderConfig("fp16", "squash", "random weights", PROMPTS, compute_graph_digest(residual))
         return write_detector(model, config, Calibration(dict(zip(names, features)), "cpu", "sample"), 0.05, output)

@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from a4d.image.resize import SIZE
 from a4d.model.graph import GraphBuilder, make_batched_value_info, make_int64_array, make_model
+from a4d.model.metadata import RESIDUAL_HEADS
 from a4d_export.graph.clip_encoder import VisionGraph, VisionWeights
+from a4d_export.graph.consistency import add_blur
 from a4d_export.graph.quantization import Ranges
-from a4d_export.graph.residual import KIND_COUNT, MAP_SIZE, ResidualGraph, Weights
+from a4d_export.graph.residual import INPUT_NAME, build_residual_part
 
 
 @dataclass(frozen=True)
 class ClipBranch:
     weights: VisionWeights
     prompt_matrix: np.ndarray  # prompts × embedding, each row of unit length
+    has_consistency: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,43 +27,43 @@ class Encoder:
     activations: dict[str, str]
 
 
-def build_encoder(clip: ClipBranch | None, residual: Weights | None, ranges: Ranges | None = None) -> Encoder:
-    """Build it in FP32, or in INT8 if the layers' input `ranges` are given."""
-    parts, outputs = [GraphBuilder("pixels")], []
-    activations: dict[str, str] = {}
-    pixels = parts[0].add_node("Cast", "image", to=TensorProto.FLOAT)
+def build_encoder(clip: ClipBranch | None, residual: ModelProto | None, ranges: Ranges | None = None) -> Encoder:
+    """Build it in FP32, or in INT8 if the layers' input `ranges` are given. `residual` is the exported network."""
+    pixels, outputs = GraphBuilder("pixels"), []
+    parts, activations = [pixels], {}
+    resized = pixels.add_node("Cast", "image", output=INPUT_NAME, to=TensorProto.FLOAT)
     if clip:
-        vision, prompts = VisionGraph(clip.weights, ranges), GraphBuilder("prompts")
-        rows = [make_int64_array(value) for value in (0, SIZE, 1)]
-        raw = vision.add_encoder(parts[0].add_node("Slice", pixels, *rows) if residual else pixels)
-        # The cosine needs the embedding's length, so the projection cannot fold into the prompt matrix.
-        length = prompts.add_node(
-            "Sqrt", prompts.add_node("ReduceSum", prompts.add_node("Mul", raw, raw), make_int64_array(1))
-        )
-        embedding = prompts.add_node("Div", raw, length, output="embedding")
-        # Not a MatMul: GPUs run that in TF32, and TensorRT-RTX has no FP32 kernel for it on sm75.
-        products = prompts.add_node(
-            "Mul", prompts.add_node("Unsqueeze", embedding, make_int64_array(1)), clip.prompt_matrix
-        )
-        prompts.add_node("ReduceSum", products, make_int64_array(2), keepdims=0, output="similarities")
-        count, width = clip.prompt_matrix.shape
-        parts += [vision.part, prompts]
-        outputs += [make_batched_value_info("similarities", count), make_batched_value_info("embedding", width)]
+        if residual:
+            resized = pixels.add_node("Slice", resized, *(make_int64_array(value) for value in (0, SIZE, 1)))
+        if clip.has_consistency:  # One batch of 2N images, so that the runtimes hold one copy of the weights.
+            resized = pixels.add_node("Concat", resized, add_blur(pixels, resized), axis=0)
+        vision, cosines = VisionGraph(clip.weights, ranges), GraphBuilder("prompts")
+        outputs += _add_cosines(cosines, vision.add_encoder(resized), clip)
+        parts += [vision.part, cosines]
         activations |= vision.activations
     if residual:
-        network = ResidualGraph(pixels, residual, ranges)
-        parts += network.parts
-        outputs += [
-            make_batched_value_info("residuals", 4),
-            make_batched_value_info("kinds", KIND_COUNT),
-            make_batched_value_info("residual_map", "T", 2, MAP_SIZE, MAP_SIZE),
-        ]
-        activations |= network.activations
-    return Encoder(
-        make_model(
-            parts,
-            [make_batched_value_info("image", "H" if residual else SIZE, SIZE, 3, dtype=TensorProto.UINT8)],
-            outputs,
-        ),
-        activations,
-    )
+        part, residual_activations = build_residual_part(residual, ranges)
+        parts.append(part)
+        activations |= residual_activations
+        outputs.append(make_batched_value_info("residuals", len(RESIDUAL_HEADS)))
+        outputs.append(make_batched_value_info("residual_map", "T", len(RESIDUAL_HEADS)))
+    image = make_batched_value_info("image", "H" if residual else SIZE, SIZE, 3, dtype=TensorProto.UINT8)
+    return Encoder(make_model(parts, [image], outputs), activations)
+
+
+def _add_cosines(builder: GraphBuilder, raw: str, clip: ClipBranch) -> list[ValueInfoProto]:
+    """Add the nodes that read CLIP's unnormalized embeddings, and return their outputs."""
+    add, ints, (count, width) = builder.add_node, make_int64_array, clip.prompt_matrix.shape
+    outputs = [make_batched_value_info("similarities", count), make_batched_value_info("embedding", width)]
+    # The cosine needs the embedding's length, so the projection cannot fold into the prompt matrix.
+    length = add("Sqrt", add("ReduceSum", add("Mul", raw, raw), ints(1)))
+    embeddings = add("Div", raw, length, output="" if clip.has_consistency else "embedding")
+    if clip.has_consistency:
+        halves = add("Reshape", embeddings, ints(2, -1, width))
+        sharp, blurred = add("Gather", halves, np.array(0), output="embedding"), add("Gather", halves, np.array(1))
+        add("Sub", 1.0, add("ReduceSum", add("Mul", sharp, blurred), ints(1)), output="consistency")
+        outputs.append(make_batched_value_info("consistency", 1))
+    # Not a MatMul: GPUs run that in TF32, and TensorRT-RTX has no FP32 kernel for it on sm75.
+    products = add("Mul", add("Unsqueeze", "embedding", ints(1)), clip.prompt_matrix)
+    add("ReduceSum", products, ints(2), keepdims=0, output="similarities")
+    return outputs

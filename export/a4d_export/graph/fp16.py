@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-# The other parts (the residual filters, the pooling, the cosines and the head) stay in FP32.
+# The other parts (the residual filters, the cascade's first stage, the pooling, the cosines and the head) stay in FP32.
 FP16_PARTS = ("clip/", "residual/")
 # LayerNorm and softmax overflow in FP16. INT8 scales can be too small for it.
 KEPT_IN_FP32 = ("LayerNormalization", "Softmax", "QuantizeLinear", "DequantizeLinear")
@@ -12,7 +12,7 @@ KEPT_IN_FP32 = ("LayerNormalization", "Softmax", "QuantizeLinear", "DequantizeLi
 def lower_to_fp16(model: ModelProto) -> None:
     """Change an FP32 or INT8 `model` in place, with a cast wherever the two precisions meet."""
     graph = model.graph
-    constants = {add_constant.name: add_constant for add_constant in graph.initializer}
+    constants = {constant.name: constant for constant in graph.initializer}
     fp16_tensors: set[str] = set()
     dequantized: set[str] = set()
     casts: dict[str, str] = {}

@@ -55,9 +55,11 @@ def add_input_quantization(part: GraphBuilder, x: str, scale: float) -> str:
     return part.add_node("DequantizeLinear", part.add_node("QuantizeLinear", x, *arguments), *arguments)
 
 
-def add_quantized_weight(part: GraphBuilder, weight: np.ndarray, axis: int) -> str:
+def add_quantized_weight(part: GraphBuilder, weight: np.ndarray, axis: int, output: str = "") -> str:
     integers, step = _quantize_weight(weight, axis)
-    return part.add_node("DequantizeLinear", integers, step.ravel(), np.zeros(step.size, np.int8), axis=axis)
+    return part.add_node(
+        "DequantizeLinear", integers, step.ravel(), np.zeros(step.size, np.int8), output=output, axis=axis
+    )
 
 
 def _quantize_weight(weight: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:

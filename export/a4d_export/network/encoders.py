@@ -23,25 +23,33 @@ class TileEncoder(nn.Module):
         self.output = nn.Linear(width, 1)
 
     def forward(self, tiles: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        return self.encode_summaries(self.summarize_tiles(tiles), context)
+
+    def summarize_tiles(self, tiles: Tensor) -> Tensor:
+        """Return a row for each tile: the mean of its blocks' features."""
         fine = self.fine_filters(tiles.reshape(-1, CELL_VALUE_COUNT)).abs()
         if self.cell_layers:
-            fine = _average_rows(self.cell_layers(_compress(fine)), CELLS_PER_BLOCK)
+            fine = _average_rows(self.cell_layers(compress_magnitudes(fine)), CELLS_PER_BLOCK)
         else:
-            fine = _compress(_average_rows(fine, CELLS_PER_BLOCK))
-        coarse = _compress(self.coarse_filters(tiles.reshape(-1, BLOCK_VALUE_COUNT)).abs())
-        summary = _average_rows(self.block_layers(torch.cat([fine, coarse], 1)), tiles.shape[-2])
-        features = self.tile_layers(torch.cat([summary, context.reshape(-1, CONTEXT_WIDTH)], 1))
-        return features.view(*tiles.shape[:-2], -1), self.output(features).view(tiles.shape[:-2])
+            fine = compress_magnitudes(_average_rows(fine, CELLS_PER_BLOCK))
+        coarse = compress_magnitudes(self.coarse_filters(tiles.reshape(-1, BLOCK_VALUE_COUNT)).abs())
+        return _average_rows(self.block_layers(torch.cat([fine, coarse], 1)), tiles.shape[-2])
+
+    def encode_summaries(self, summaries: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        """`context` is N×T×CONTEXT_WIDTH. Return N×T×`width` features and N×T logits."""
+        features = self.tile_layers(torch.cat([summaries, context.reshape(-1, CONTEXT_WIDTH)], 1))
+        view_count = context.shape[0]
+        return features.view(view_count, -1, self.output.in_features), self.output(features).view(view_count, -1)
+
+
+def compress_magnitudes(magnitudes: Tensor) -> Tensor:
+    """Two square roots take a sixth of the time of a logarithm in ONNX Runtime."""
+    return (magnitudes + 1).sqrt().sqrt()
 
 
 def build_layers(*widths: int) -> nn.Sequential:
     """Dense layers from the first of `widths` to the last, each followed by a ReLU."""
     return nn.Sequential(*(part for sizes in zip(widths, widths[1:]) for part in (nn.Linear(*sizes), nn.ReLU(True))))
-
-
-def _compress(magnitudes: Tensor) -> Tensor:
-    """Two square roots take a sixth of the time of a logarithm in ONNX Runtime."""
-    return (magnitudes + 1).sqrt().sqrt()
 
 
 def _average_rows(rows: Tensor, group_size: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from a4d_export.network.robust import RobustBranch
-from a4d_export.network.sensitive import SensitiveBranch
+from a4d_export.network.sensitive import SensitiveBranch, SensitiveOutputs
 from a4d_export.network.tiles import compute_layout, split_tiles
 
 
@@ -26,7 +26,10 @@ class ResidualNetwork(nn.Module):
 
     def score_tiles(self, tiles: Tensor) -> NetworkOutputs:
         layout = compute_layout(tiles)
-        sensitive, (robust_logit, robust_tile_logits) = self.sensitive(tiles, layout), self.robust(tiles, layout)
-        tile_logits = sensitive.screen_logits.scatter(1, sensitive.selected_indices, sensitive.selected_logits)
-        heads = torch.stack([sensitive.logit, robust_logit], 1)
-        return NetworkOutputs(heads, torch.stack([tile_logits, robust_tile_logits], 2))
+        return combine_branches(self.sensitive(tiles, layout), *self.robust(tiles, layout))
+
+
+def combine_branches(sensitive: SensitiveOutputs, robust_logit: Tensor, robust_tile_logits: Tensor) -> NetworkOutputs:
+    tile_logits = sensitive.screen_logits.scatter(1, sensitive.selected_indices, sensitive.selected_logits)
+    heads = torch.stack([sensitive.logit, robust_logit], 1)
+    return NetworkOutputs(heads, torch.stack([tile_logits, robust_tile_logits], 2))

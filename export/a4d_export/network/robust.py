@@ -27,7 +27,10 @@ class RobustBranch(nn.Module):
 
     def forward(self, tiles: Tensor, layout: TileLayout) -> tuple[Tensor, Tensor]:
         """Return the N logits of the views, and the N×T logits of their tiles."""
-        tile_logits = self.encoder(tiles, layout.context)[1]
+        return self.pool_summaries(self.encoder.summarize_tiles(tiles), layout)
+
+    def pool_summaries(self, summaries: Tensor, layout: TileLayout) -> tuple[Tensor, Tensor]:
+        tile_logits = self.encoder.encode_summaries(summaries, layout.context)[1]
         weights = (layout.groups / layout.groups.sum(2, keepdim=True).clamp(min=1)).sum(1)
         return pool_logits(tile_logits, weights) * self.scale + self.offset, tile_logits
 

@@ -1,5 +1,6 @@
 """The branch for every kind of perturbation: a cascade of two encoders, and learned pooling over the view."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -36,13 +37,27 @@ class SensitiveBranch(nn.Module):
         self.output = nn.Linear(HIDDEN_WIDTH, 1)
 
     def forward(self, tiles: Tensor, layout: TileLayout, selected_count: int = SELECTED_TILE_COUNT) -> SensitiveOutputs:
-        screen_features, screen_logits = self.screen(tiles, layout.context)
-        indices, gates = _select_tiles(screen_logits + PADDING_LOGIT * (1 - layout.groups.sum(1)), selected_count)
-        context = _gather_tiles(layout.context, indices)
-        features, selected_logits = self.detail(_gather_tiles(tiles, indices), context)
+        def summarize_selected(indices: Tensor) -> Tensor:
+            return self.detail.summarize_tiles(_gather_tiles(tiles, indices))
 
-        values, is_crop = self.values(features), context[..., 0]
-        attention = self.attention(features).softmax(1) * gates[..., None]
+        return self.run_cascade(self.screen.summarize_tiles(tiles), summarize_selected, layout, selected_count)
+
+    def run_cascade(
+        self,
+        screen_summaries: Tensor,
+        summarize_selected: Callable[[Tensor], Tensor],
+        layout: TileLayout,
+        selected_count: int = SELECTED_TILE_COUNT,
+    ) -> SensitiveOutputs:
+        """`summarize_selected` maps N×`selected_count` tile indices to their summaries by `detail`."""
+        screen_features, screen_logits = self.screen.encode_summaries(screen_summaries, layout.context)
+        indices, gates = _select_tiles(screen_logits + PADDING_LOGIT * (1 - layout.groups.sum(1)), selected_count)
+        context = layout.context.gather(1, torch.stack([indices] * CONTEXT_WIDTH, 2))
+        features, selected_logits = self.detail.encode_summaries(summarize_selected(indices), context)
+
+        rows, shape = features.view(-1, DETAIL_WIDTH), (-1, selected_count, POOLED_WIDTH)
+        values, is_crop = self.values(rows).view(shape), context[..., 0]
+        attention = self.attention(rows).view(shape).softmax(1) * gates[..., None]
         pooled = [
             (attention * values).sum(1),
             _average_groups(values, torch.stack([1 - is_crop, is_crop], 1) * gates[:, None]),
@@ -71,4 +86,4 @@ def _gather_tiles(values: Tensor, indices: Tensor) -> Tensor:
 
 def _average_groups(features: Tensor, weights: Tensor) -> Tensor:
     """Map N×T×C features and N×2×T weights to N×2C means. A group with little weight shrinks toward zero."""
-    return (weights @ features / (weights.sum(2, keepdim=True) + 0.5)).flatten(1)
+    return (weights @ features / (weights.sum(2, keepdim=True) + 0.5)).view(-1, 2 * int(features.shape[2]))

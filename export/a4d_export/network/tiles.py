@@ -36,8 +36,13 @@ def split_tiles(views: Tensor) -> Tensor:
 
 def compute_layout(tiles: Tensor) -> TileLayout:
     """An all-zero crop is padding."""
-    is_used = (tiles.flatten(2).amax(2) > 0).float()
-    is_resized = (torch.arange(tiles.shape[1], device=tiles.device) < RESIZED_TILE_COUNT).float().expand_as(is_used)
+    return build_layout(tiles.flatten(2).amax(2) > 0)
+
+
+def build_layout(is_nonzero: Tensor) -> TileLayout:
+    """`is_nonzero` is an N×T mask of the tiles."""
+    is_used = is_nonzero.float()
+    is_resized = (is_used.clamp(min=1).cumsum(1) <= RESIZED_TILE_COUNT).float()
     is_crop = is_used * (1 - is_resized)
     crop_count = is_crop.sum(1, keepdim=True).clamp(max=MAX_CONTEXT_CROP_COUNT).expand_as(is_crop)
     context = torch.stack([is_crop, crop_count.clamp(max=1), (crop_count + 1).log() / 2], 2)

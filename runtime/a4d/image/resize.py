@@ -47,9 +47,6 @@ def resize_in_fixed_point(frame: Pixels, mode: str) -> Pixels:
     return resample_columns(shortened.swapaxes(0, 1), width, left, SIZE).swapaxes(0, 1)
 
 
-resize_with_simd = resize_in_fixed_point
-
-
 def plan_boxes(width: int, height: int, mode: str) -> list[tuple[int, int, int]]:
     """Return the start, length and count of the boxes, vertically and then horizontally. They are centred."""
     axes = []

@@ -8,8 +8,9 @@ import numpy as np
 
 from a4d.errors import A4dError
 from a4d.model.metadata import Metadata
-from a4d.model.protobuf import read_last_initializer
+from a4d.model.protobuf import locate_initializers, read_first_operand, read_span
 
+CLEAN_SCORES_NAME = "rank/clean_scores"
 MIN_CALIBRATION_COUNT = 20
 CONFIDENCE = 0.95
 
@@ -50,8 +51,11 @@ def override_false_alarm(path: Path, metadata: Metadata, false_alarm: float) -> 
     """Return the metadata that the file would have if it had been calibrated for `false_alarm`."""
     count = metadata.calibration_count
     check_calibration_count(count, false_alarm)
-    with path.open("rb") as file:  # the head's nodes come last, and the clean scores are its last array
-        clean_scores = np.frombuffer(read_last_initializer(file, 4 * count), "<f4")
+    with path.open("rb") as file:
+        spans = locate_initializers(file)
+        # As released, formats 1 and 2 number their constants. Their head's first comparison reads the clean scores.
+        name = CLEAN_SCORES_NAME if CLEAN_SCORES_NAME in spans else read_first_operand(file, "head/", "Less")
+        clean_scores = np.frombuffer(read_span(file, spans[name]), "<f4")
     return replace(
         metadata,
         false_alarm=float(false_alarm),

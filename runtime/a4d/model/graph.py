@@ -28,9 +28,9 @@ class GraphBuilder:
         self.nodes[-1].output.extend(f"{first}{index}" for index in range(1, count))
         return list(self.nodes[-1].output)
 
-    def add_constant(self, value: float | np.ndarray) -> str:
+    def add_constant(self, value: float | np.ndarray, name: str = "") -> str:
         array = np.asarray(value)
-        name = f"{self.name}/constant_{len(self.constants)}"
+        name = name or f"{self.name}/constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(array.astype("f4") if array.dtype.kind == "f" else array, name))
         return name
 

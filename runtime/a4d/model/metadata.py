@@ -1,56 +1,49 @@
 """A detector file's metadata. docs/file-format.md specifies the format."""
 
 import json
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from a4d.errors import DetectorFileError, format_error
+from a4d.image.resize import Resizer
 from a4d.image.views import Preprocessing
 from a4d.model.checksum import CHECKSUM_KEY, compute_checksum
 from a4d.model.protobuf import read_properties
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METHODS = ("paper", "fused", "fast")
 CLIP_METHODS, RESIDUAL_METHODS = ("paper", "fused"), ("fused", "fast")
+RESIDUAL_HEADS = ("sensitive", "robust")
 PRECISIONS = ("fp32", "fp16", "int8")
 CLIP_HEADS = ("paper", "consistency")
 KEY_PREFIX = "a4d."
-
-
-def map_to_key(key: str, default: Any = MISSING) -> Any:
-    """Declare a dataclass field that is serialized under `key`, so that renaming the field changes no file."""
-    return field(default=default, metadata={"key": key})
-
-
-def get_stored_key(declared: Field[Any]) -> str:
-    return declared.metadata["key"]
 
 
 @dataclass(frozen=True)
 class Metadata:
     """What a detector file records about its export and calibration. docs/file-format.md describes each field."""
 
-    method: str = map_to_key("method")
-    precision: str = map_to_key("precision")
-    resize: str = map_to_key("resize")
-    clip: str = map_to_key("clip")
-    prompts: list[str] = map_to_key("prompts")
-    residual_network: str = map_to_key("residual_network")  # a digest of the weights
-    heads: list[str] = map_to_key("heads")
-    threshold: float = map_to_key("threshold")  # a higher score is flagged
-    false_alarm: float = map_to_key("false_alarm")
-    false_alarm_upper_bound: float = map_to_key("false_alarm_upper_bound")
-    calibration_count: int = map_to_key("calibration_count")
-    calibration_backend: str = map_to_key("calibration_backend")
-    calibration_source: str = map_to_key("calibration_source")
-    calibration_digests: list[str] = map_to_key("calibration_digests")
-    clean_deviation: float = map_to_key("clean_deviation")
-    head_parameters: dict[str, list[Any]] = map_to_key("head_parameters")
-    reference_tile: str = map_to_key("reference_tile")
-    reference_outputs: list[float] = map_to_key("reference_outputs")  # the score, then each head
-    reference_tolerances: list[float] = map_to_key("reference_tolerances")
-    format_version: int = map_to_key("format_version")
+    method: str
+    precision: str
+    resize: str
+    clip: str
+    prompts: list[str]
+    residual_network: str  # a digest of the weights
+    heads: list[str]
+    threshold: float  # a higher score is flagged
+    false_alarm: float
+    false_alarm_upper_bound: float
+    calibration_count: int
+    calibration_backend: str
+    calibration_source: str
+    calibration_digests: list[str]
+    clean_deviation: float
+    head_parameters: dict[str, list[Any]]
+    reference_tile: str
+    reference_outputs: list[float]  # the score, then each head
+    reference_tolerances: list[float]
+    format_version: int
 
     @property
     def has_clip(self) -> bool:
@@ -75,13 +68,14 @@ class Metadata:
     @property
     def preprocessing(self) -> Preprocessing:
         """How the runtime turns an image into graph inputs."""
-        return Preprocessing(
-            self.resize, self.has_crops, self.has_per_file_rate, "fixed_point" if self.has_crops else "pillow"
-        )
+        resizer: Resizer = "pillow" if self.has_clip else "box"
+        if self.format_version < 3:
+            resizer = "fixed_point" if self.has_crops else "pillow"
+        return Preprocessing(self.resize, self.has_crops, self.has_per_file_rate, resizer)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return each value under its stored key."""
-        return {get_stored_key(declared): getattr(self, declared.name) for declared in fields(self)}
+        """Return each value under its name."""
+        return dict(vars(self))
 
     def to_properties(self) -> dict[str, str]:
         """Return the ONNX `metadata_props`: strings unchanged, and other values as JSON."""
@@ -115,7 +109,7 @@ def read_metadata(path: Path) -> Metadata:
                 )
             if compute_checksum(file) != properties.get(CHECKSUM_KEY):
                 raise DetectorFileError(f"{path}: corrupt or altered: checksum mismatch; copy or export it again")
-        texts = {declared: properties[KEY_PREFIX + get_stored_key(declared)] for declared in fields(Metadata)}
+        texts = {declared: properties[KEY_PREFIX + declared.name] for declared in fields(Metadata)}
         values: dict[str, Any] = {
             declared.name: text if declared.type is str else json.loads(text) for declared, text in texts.items()
         }

@@ -50,6 +50,7 @@ void apply_orientation(Decoded& image) {
     plane = std::move(upright);
   };
   reorder_plane(image.pixels, std::integral_constant<int, 3>());
+  if (!image.clipped.empty()) reorder_plane(image.clipped, std::integral_constant<int, 3>());
   if (!image.alpha.empty()) reorder_plane(image.alpha, std::integral_constant<int, 1>());
 }
 

@@ -12,7 +12,8 @@ namespace a4d {
 struct Decoded {
   std::unique_ptr<PixelReservation> reservation;
   std::vector<std::uint8_t> pixels;
-  std::vector<std::uint8_t> alpha;  // empty if the file has no transparency data
+  std::vector<std::uint8_t> alpha;    // empty if the file has no transparency data
+  std::vector<std::uint8_t> clipped;  // a second reading of 16-bit grey, as RGB; otherwise empty
   std::ptrdiff_t width = 0, height = 0;
   std::string exif, xmp;  // exif starts at its TIFF header
 

@@ -29,10 +29,6 @@ struct Detector::State {
         batch_size(options.batch_size),
         thread_count(options.threads ? options.threads : count_available_cores()) {}
 
-  std::vector<View> make_decoded_views(const Decoded& image) const {
-    return make_views(image.as_image(), image.alpha, session.preprocessing());
-  }
-
   std::vector<Outcome> score_all(std::size_t count, const Loader& load) {
     std::vector<Outcome> outcomes;
     // Images that are scored as they load are not kept, so they need no batches.
@@ -54,7 +50,8 @@ struct Detector::State {
     auto next = scores.begin();
     for (LoadedImage* image = images; image != images + count; ++image) {
       const auto first = std::exchange(next, next + image->views.size());
-      image->outcome = image->views.empty() ? Outcome(image->error) : session.combine_views({first, next});
+      image->outcome = image->views.empty() ? Outcome(image->error)
+                                            : session.combine_views({first, next}, count_distinct_views(image->views));
       image->views.clear();
     }
   }
@@ -100,7 +97,7 @@ Result Detector::score_file(const std::filesystem::path& path) const { return sc
 
 Result Detector::score_encoded(const std::uint8_t* bytes, std::size_t size) const {
   const auto load = [&](std::size_t) {
-    return state_->make_decoded_views(decode_bytes({reinterpret_cast<const char*>(bytes), size}));
+    return make_views(decode_bytes({reinterpret_cast<const char*>(bytes), size}), state_->session.preprocessing());
   };
   return state_->score_all(1, load)[0].result();
 }
@@ -111,7 +108,9 @@ std::vector<Outcome> Detector::score_many(const std::vector<Image>& images) cons
 }
 
 std::vector<Outcome> Detector::score_files(const std::vector<std::filesystem::path>& paths) const {
-  const auto load = [&](std::size_t index) { return state_->make_decoded_views(decode_file(paths[index])); };
+  const auto load = [&](std::size_t index) {
+    return make_views(decode_file(paths[index]), state_->session.preprocessing());
+  };
   return state_->score_all(paths.size(), load);
 }
 

@@ -68,25 +68,33 @@ bool read_image(Reader& reader) {
   png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_ALWAYS, reinterpret_cast<png_const_bytep>("acTL"), 1);
   png_read_info(png, reader.info);
   reader.image.reserve_pixels(png_get_image_width(png, reader.info), png_get_image_height(png, reader.info));
-  // As in Python: 16-bit grey is rounded, and the other 16-bit types keep their high byte.
-  if (png_get_color_type(png, reader.info) == PNG_COLOR_TYPE_GRAY)
-    png_set_scale_16(png);
-  else
-    png_set_strip_16(png);
+  // As in Python: 16-bit grey has two readings, and the other 16-bit types keep their high byte.
+  if (png_get_color_type(png, reader.info) != PNG_COLOR_TYPE_GRAY) png_set_strip_16(png);
   png_set_expand(png);
-
   png_set_gray_to_rgb(png);
   const int passes = png_set_interlace_handling(png);
   png_read_update_info(png, reader.info);
   const std::size_t stride = png_get_rowbytes(png, reader.info);
-  if (png_get_channels(png, reader.info) < 3 || png_get_bit_depth(png, reader.info) != 8)
-    png_error(png, "it does not convert to RGB");
+  if (png_get_channels(png, reader.info) < 3) png_error(png, "it does not convert to RGB");
   reader.image.pixels.resize(stride * reader.image.height);
   for (int pass = 0; pass < passes; ++pass)
     for (std::ptrdiff_t row = 0; row < reader.image.height; ++row)
       png_read_row(png, &reader.image.pixels[row * stride], nullptr);
   png_read_end(png, reader.info);
   return true;
+}
+
+// Scales big-endian 16-bit samples to 8 bits. Pillow's convert("RGB") clips them instead, so that reading is kept too.
+void convert_16bit_grey(Decoded& image, std::size_t channel_count) {
+  const std::size_t sample_count = image.pixels.size() / 2;
+  for (std::size_t index = 0; index < sample_count; ++index) {
+    const int sample = image.pixels[2 * index] << 8 | image.pixels[2 * index + 1];
+    image.pixels[index] = static_cast<std::uint8_t>((sample + 128) / 257);
+    if (index % channel_count < 3) image.clipped.push_back(static_cast<std::uint8_t>(std::min(sample, 255)));
+  }
+  image.pixels.resize(sample_count);
+  if (std::all_of(image.clipped.begin(), image.clipped.end(), [](std::uint8_t level) { return level == 255; }))
+    image.clipped.clear();
 }
 
 }  // namespace
@@ -99,7 +107,9 @@ Decoded decode_png(std::string_view bytes) {
   if (!reader.png || !(reader.info = png_create_info_struct(reader.png))) throw Error("libpng could not start");
   if (!read_image(reader)) throw ImageError("cannot read it: " + reader.message);
   store_metadata(reader);
-  if (png_get_channels(reader.png, reader.info) == 4) reader.image.split_alpha();
+  const std::size_t channel_count = png_get_channels(reader.png, reader.info);
+  if (png_get_bit_depth(reader.png, reader.info) == 16) convert_16bit_grey(reader.image, channel_count);
+  if (channel_count == 4) reader.image.split_alpha();
   return std::move(reader.image);
 }
 

@@ -1,10 +1,11 @@
-// The residual heads are sensitive to the exact bicubic filter, and no C++ library matches Python's two resizers.
+// The residual network is sensitive to the exact bicubic filter, and no C++ library matches Python's resizers.
 // So this one does: the same taps, the same integer weights, and a rounding to 8 bits after each pass.
 #include "resize.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -174,6 +175,47 @@ Plane resample_image(const Image& image, ResizeMode mode) {
   return filter_columns(filter_rows(image, horizontal).as_image(), vertical);
 }
 
+// Equal boxes that cover the middle `extent` pixels of an axis, but for a remainder shorter than one box.
+struct Boxes {
+  Boxes(std::ptrdiff_t side, std::ptrdiff_t extent)
+      : length(std::max<std::ptrdiff_t>(extent / kSize, 1)),
+        count(extent / length),
+        start((side - count * length) / 2) {}
+  std::ptrdiff_t length, count, start;
+};
+
+Plane reduce_boxes(const Image& image, ResizeMode mode) {
+  const std::ptrdiff_t shorter = std::min(image.width, image.height);
+  const Boxes columns(image.width, mode == ResizeMode::crop ? shorter : image.width);
+  const Boxes rows(image.height, mode == ResizeMode::crop ? shorter : image.height);
+  const auto area = static_cast<std::uint32_t>(columns.length * rows.length);
+  Plane plane(columns.count, rows.count);
+  std::vector<std::uint32_t> column_sums(3 * columns.count * columns.length);
+  std::uint8_t* out = plane.bytes.data();
+  for (std::ptrdiff_t row = 0; row < rows.count; ++row) {
+    std::fill(column_sums.begin(), column_sums.end(), 0);
+    for (std::ptrdiff_t y = 0; y < rows.length; ++y) {
+      const std::uint8_t* in = image.pixels + (rows.start + row * rows.length + y) * image.stride + 3 * columns.start;
+      std::transform(column_sums.begin(), column_sums.end(), in, column_sums.begin(), std::plus<std::uint32_t>());
+    }
+    const std::uint32_t* sums = column_sums.data();
+    for (std::ptrdiff_t column = 0; column < columns.count; ++column) {
+      std::uint32_t totals[3] = {area / 2, area / 2, area / 2};
+      for (std::ptrdiff_t x = 0; x < columns.length; ++x)
+        for (std::uint32_t& total : totals) total += *sums++;
+      for (const std::uint32_t total : totals) *out++ = static_cast<std::uint8_t>(total / area);
+    }
+  }
+  return plane;
+}
+
+Plane apply_resizer(const Image& image, ResizeMode mode, Resizer resizer) {
+  if (resizer == Resizer::box)
+    return resample_image<std::int32_t>(reduce_boxes(image, mode).as_image(), ResizeMode::squash);
+  return resizer == Resizer::pillow ? resample_image<std::int32_t>(image, mode)
+                                    : resample_image<std::int16_t>(image, mode);
+}
+
 }  // namespace
 
 void resize_image(const Image& image, ResizeMode mode, Resizer resizer, std::uint8_t* output) {
@@ -184,8 +226,7 @@ void resize_image(const Image& image, ResizeMode mode, Resizer resizer, std::uin
     for (int row = 0; row < kSize; ++row)
       std::memcpy(output + row * kSize * 3, image.pixels + row * image.stride, kSize * 3);
   } else {
-    const auto resample = resizer == Resizer::simd ? resample_image<std::int16_t> : resample_image<std::int32_t>;
-    std::memcpy(output, resample(image, mode).bytes.data(), kResizedBytes);
+    std::memcpy(output, apply_resizer(image, mode, resizer).bytes.data(), kResizedBytes);
   }
   if (image.order == Order::bgr) swap_red_and_blue(output, kSize * kSize);
 }

@@ -10,7 +10,7 @@ constexpr std::size_t kRowBytes = kSize * 3;
 constexpr std::size_t kResizedBytes = kSize * kRowBytes;
 
 enum class ResizeMode { squash, crop };
-enum class Resizer { pillow, simd };
+enum class Resizer { pillow, fixed_point, box };
 
 // Writes kResizedBytes bytes, identical to those of runtime/a4d/image/resize.py.
 void resize_image(const Image& image, ResizeMode mode, Resizer resizer, std::uint8_t* output);

@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <fstream>
 #include <iomanip>
-#include <iterator>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "cores.hpp"
@@ -16,7 +16,7 @@
 namespace a4d {
 namespace {
 
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 constexpr int kReferenceTileSize = 32;
 constexpr int kChecksumDigits = 8;
 
@@ -56,13 +56,6 @@ void require_provider(const std::string& name) {
     throw Error("this build of ONNX Runtime has no " + name + "; link a GPU build of it");
 }
 
-std::vector<double> parse_numbers(std::string list) {
-  std::replace_if(list.begin(), list.end(), [](char c) { return c == '[' || c == ']' || c == ','; }, ' ');
-  std::istringstream stream(list);
-  stream.imbue(std::locale::classic());
-  return {std::istream_iterator<double>(stream), {}};
-}
-
 }  // namespace
 
 Ort::Session open_session(const std::filesystem::path& file, const Options& options, const std::string& cache_key) {
@@ -95,20 +88,27 @@ Ort::Session open_session(const std::filesystem::path& file, const Options& opti
   return Ort::Session(env, file.c_str(), settings);
 }
 
+template <class Value>
+Value Session::parse_property(const std::string& name) const {
+  return nlohmann::json::parse(get_property(name)).get<Value>();
+}
+
 Session::Session(const std::filesystem::path& file, const Options& options) try {
   const auto checksum = read_valid_checksum(file);
   if (!checksum) throw Error("truncated, corrupt, newer than this a4d, or not an a4d detector file");
   session_ = open_session(file, options, *checksum);
-  const int version = std::stoi(get_property("format_version"));
+  const int version = parse_property<int>("format_version");
   if (version > kFormatVersion)
     throw Error("format_version=" + std::to_string(version) + " is newer than this library supports; upgrade a4d");
   const std::string method = get_property("method");
   has_per_file_rate_ = version >= 2;
   preprocessing_.resize = get_property("resize") == "crop" ? ResizeMode::crop : ResizeMode::squash;
   preprocessing_.crops = version >= 2 && method != "paper";
+  if (version == 2 && preprocessing_.crops) preprocessing_.resizer = Resizer::fixed_point;
+  if (version >= 3 && method == "fast") preprocessing_.resizer = Resizer::box;
   preprocessing_.composites = has_per_file_rate_;
-  false_alarm_ = parse_numbers(get_property("false_alarm")).at(0);
-  calibration_count_ = parse_numbers(get_property("calibration_count")).at(0);
+  false_alarm_ = parse_property<double>("false_alarm");
+  calibration_count_ = parse_property<double>("calibration_count");
   if (options.false_alarm) override_false_alarm(*options.false_alarm);
   // On a CPU, the residual network alone is fastest while its activations fit in cache.
   const bool is_small_on_cpu = method == "fast" && options.backend == Backend::cpu;
@@ -155,16 +155,16 @@ std::vector<ViewScore> Session::score_views(const std::vector<View*>& views, boo
   return scores;
 }
 
-Outcome Session::combine_views(const std::vector<ViewScore>& scores) const {
+Outcome Session::combine_views(const std::vector<ViewScore>& scores, std::size_t distinct_count) const {
   const ViewScore* highest = &scores.front();
   for (const ViewScore& view : scores) {
     if (!std::isfinite(view.result.score)) return Outcome("its score is not finite");
     if (view.result.score > highest->result.score) highest = &view;
   }
-  if (scores.size() == 1 || !has_per_file_rate_) return Outcome(highest->result);
+  if (distinct_count == 1 || !has_per_file_rate_) return Outcome(highest->result);
   // The Sidak correction: the probability that any of as many clean views scores as high.
   const double p_value =
-      std::max(1 - std::pow(1.0 - highest->tail_p_value, scores.size()), 1 / (calibration_count_ + 1));
+      std::max(1 - std::pow(1.0 - highest->tail_p_value, distinct_count), 1 / (calibration_count_ + 1));
   return Outcome(Result{highest->result.score, static_cast<float>(p_value), p_value <= false_alarm_});
 }
 
@@ -211,8 +211,8 @@ void Session::run_self_test(Ort::Session& session) {
     const float* values = output.GetTensorData<float>();
     actual.insert(actual.end(), values, values + output.GetTensorTypeAndShapeInfo().GetElementCount());
   }
-  const auto expected = parse_numbers(get_property("reference_outputs")),
-             tolerances = parse_numbers(get_property("reference_tolerances"));
+  const auto expected = parse_property<std::vector<double>>("reference_outputs"),
+             tolerances = parse_property<std::vector<double>>("reference_tolerances");
   for (std::size_t index = 0; index < actual.size(); ++index)
     if (!(std::abs(actual[index] - expected.at(index)) <= tolerances.at(index)))
       throw Error("self-test failed: expected " + std::to_string(expected[index]) + ", got " +

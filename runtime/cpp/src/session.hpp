@@ -26,12 +26,14 @@ class Session {
   // Views of equal height run as one batch. `on_calling_thread` requires scores_on_each_thread().
   std::vector<ViewScore> score_views(const std::vector<View*>& views, bool on_calling_thread = false);
   // Returns the outcome of an image from the scores of all its views.
-  Outcome combine_views(const std::vector<ViewScore>& scores) const;
+  Outcome combine_views(const std::vector<ViewScore>& scores, std::size_t distinct_count) const;
 
  private:
   std::vector<Ort::Value> run_graph(Ort::Session& session, std::uint8_t* pixels, std::size_t count,
                                     std::size_t view_bytes, const std::vector<const char*>& outputs);
   std::string get_property(const std::string& name) const;
+  template <class Value>
+  Value parse_property(const std::string& name) const;
   void override_false_alarm(double rate);
   void run_self_test(Ort::Session& session);
 

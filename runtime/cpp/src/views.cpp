@@ -1,7 +1,10 @@
 #include "views.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <iterator>
+#include <numeric>
 
 namespace a4d {
 namespace {
@@ -12,6 +15,8 @@ constexpr std::ptrdiff_t kAlignment = 8;
 constexpr std::ptrdiff_t kMaxPitch = kSize - kCropSize;
 constexpr std::ptrdiff_t kMinLongSideCrops = 4, kMinShortSideCrops = 2;
 constexpr std::ptrdiff_t kMaxCropsPerView = 512;
+constexpr std::size_t kSignatureBlockSize = 28, kSignatureBlockRowBytes = 3 * kSignatureBlockSize;
+constexpr int kMaxSignatureDifference = 2 * kSignatureBlockSize * kSignatureBlockRowBytes;  // 2 levels on average
 
 std::ptrdiff_t divide_rounding_up(std::ptrdiff_t dividend, std::ptrdiff_t divisor) {
   return (dividend + divisor - 1) / divisor;
@@ -52,7 +57,7 @@ void copy_crop(const Image& image, std::ptrdiff_t left, std::ptrdiff_t top, std:
 
 void append_views(const Image& image, const Preprocessing& preprocessing, std::vector<View>& views) {
   View resized(kResizedBytes);
-  resize_image(image, preprocessing.resize, preprocessing.crops ? Resizer::simd : Resizer::pillow, resized.data());
+  resize_image(image, preprocessing.resize, preprocessing.resizer, resized.data());
   if (!preprocessing.crops || (image.width == kSize && image.height == kSize)) {
     views.push_back(std::move(resized));
     return;
@@ -84,6 +89,18 @@ std::vector<std::uint8_t> composite_over(const Image& image, const std::vector<s
   return pixels;
 }
 
+// Returns the sum of the bytes in each block of the view.
+std::vector<int> compute_signature(const View& view) {
+  constexpr std::size_t kBlocksPerRow = kSize / kSignatureBlockSize;
+  std::vector<int> sums(view.size() / (kSignatureBlockSize * kSignatureBlockRowBytes));
+  for (std::size_t offset = 0; offset < view.size(); offset += kSignatureBlockRowBytes) {
+    int& sum =
+        sums[offset / kRowBytes / kSignatureBlockSize * kBlocksPerRow + offset % kRowBytes / kSignatureBlockRowBytes];
+    sum = std::accumulate(view.data() + offset, view.data() + offset + kSignatureBlockRowBytes, sum);
+  }
+  return sums;
+}
+
 }  // namespace
 
 std::vector<View> make_views(const Image& image, const std::vector<std::uint8_t>& alpha,
@@ -98,6 +115,30 @@ std::vector<View> make_views(const Image& image, const std::vector<std::uint8_t>
     }
   }
   return views;
+}
+
+std::vector<View> make_views(const Decoded& image, const Preprocessing& preprocessing) {
+  std::vector<View> views = make_views(image.as_image(), image.alpha, preprocessing);
+  if (preprocessing.composites && !image.clipped.empty()) {
+    auto clipped =
+        make_views({image.clipped.data(), image.width, image.height, 3 * image.width}, image.alpha, preprocessing);
+    std::move(clipped.begin(), clipped.end(), std::back_inserter(views));
+  }
+  return views;
+}
+
+std::size_t count_distinct_views(const std::vector<View>& views) {
+  if (views.size() == 1) return 1;
+  std::vector<std::vector<int>> counted;
+  for (const View& view : views) {
+    auto signature = compute_signature(view);
+    const auto is_repeated_by_view = [&](const std::vector<int>& earlier) {
+      return std::equal(earlier.begin(), earlier.end(), signature.begin(), signature.end(),
+                        [](int one, int other) { return std::abs(one - other) <= kMaxSignatureDifference; });
+    };
+    if (std::none_of(counted.begin(), counted.end(), is_repeated_by_view)) counted.push_back(std::move(signature));
+  }
+  return counted.size();
 }
 
 }  // namespace a4d

@@ -43,9 +43,11 @@ void test_views_match_python(const fs::path& image) {
   const a4d::Decoded decoded = a4d::decode_file(image);
   for (const auto& [mode, suffix] : {std::pair{a4d::ResizeMode::squash, ".squash"}, {a4d::ResizeMode::crop, ".crop"}}) {
     Bytes pixels;
-    for (const bool crops : {true, false})  // which also selects the resizer
-      for (const a4d::View& view : a4d::make_views(decoded.as_image(), decoded.alpha, {mode, crops, crops}))
+    for (const auto resizer : {a4d::Resizer::box, a4d::Resizer::fixed_point, a4d::Resizer::pillow}) {
+      const bool crops = resizer == a4d::Resizer::box;
+      for (const a4d::View& view : a4d::make_views(decoded, {mode, crops, crops, resizer}))
         pixels.insert(pixels.end(), view.begin(), view.end());
+    }
     expect(pixels == read_file(image.string() + suffix), "views match Python's: " + image.filename().string() + suffix);
   }
 }

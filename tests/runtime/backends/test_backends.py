@@ -101,11 +101,12 @@ def test_scoring_opens_no_socket_and_imports_no_training_library(model, small_ph
 @pytest.mark.parametrize("precision", ["fp32", mark_soak("fp16"), mark_soak("int8")])
 def test_the_head_stays_fp32_on_openvino(model, photos, precision):
     with a4d.Detector(model("fused", precision), "openvino") as detector:
-        names = ["similarities", "residuals", "kinds", "heads", "score", "p_value"]
-        similarities, residuals, kinds, heads, score, p_value = detector.infer(photos[:4], names)
+        names = ["similarities", "residuals", "consistency", "heads", "score", "p_value"]
+        similarities, residuals, consistency, heads, score, p_value = detector.infer(photos[:4], names)
     head = Head.from_parameters(detector.metadata.head_parameters)
     paper = (similarities - head.mean) / head.deviation @ head.pc1
-    assert np.allclose(heads, (np.c_[paper, residuals] - kinds @ head.offsets) / head.scales, atol=1e-4)
+    clip_heads = np.minimum((np.c_[paper, consistency] - head.offsets) / head.scales, head.ceiling)
+    assert np.allclose(heads, np.c_[clip_heads, residuals], atol=1e-3)
     assert np.array_equal(score, heads.max(1))
     ranks = p_value * (detector.metadata.calibration_count + 1)
     assert np.allclose(ranks, ranks.round(), atol=1e-3)

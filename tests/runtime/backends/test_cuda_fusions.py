@@ -16,7 +16,7 @@ from a4d_eval.verify import TOLERANCES
 def test_clip_scores_the_same_on_fused_kernels(model, photos):
     file = model("fused", "fp16")
     rewritten = load_with_fused_kernels(file)
-    kinds = Counter(node.op_type for node in rewritten.graph.node)
+    kinds = Counter(node.op_type for node in rewritten.graph.node if not node.name.startswith("network/"))
     # The last block's attention is left, as it has a single query; the first two norms follow no sum of branches.
     assert (kinds["Attention"], kinds["Softmax"]) == (11, 1)
     assert (kinds["SkipLayerNormalization"], kinds["LayerNormalization"]) == (24, 2)

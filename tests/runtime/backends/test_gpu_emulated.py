@@ -20,8 +20,8 @@ from support import add_binary_noise, load_sample_photo
 
 TENSORS = [
     TensorSpec("image", [None, 224, 3], np.dtype(np.uint8)),
-    TensorSpec("heads", [4], np.dtype(np.float32)),
-    TensorSpec("residual_map", [None, 2, 7, 7], np.dtype(np.float32)),
+    TensorSpec("heads", [2], np.dtype(np.float32)),
+    TensorSpec("residual_map", [None, 2], np.dtype(np.float32)),
     TensorSpec("score", [], np.dtype(np.float32)),
     TensorSpec("p_value", [], np.dtype(np.float32)),
     TensorSpec("adversarial", [], np.dtype(bool)),

@@ -10,7 +10,8 @@ from scipy.stats import beta
 
 import a4d
 from a4d.model.bundled import BUNDLED_DETECTOR
-from a4d.model.false_alarm import compute_upper_bound
+from a4d.model.false_alarm import compute_upper_bound, override_false_alarm
+from a4d.model.metadata import read_metadata
 from a4d_export.exporter import export
 from support import ROOT, add_binary_noise
 
@@ -36,11 +37,11 @@ def test_rate_set_at_load_time_equals_a_file_exported_with_it(photos, tmp_path):
         assert getattr(overridden.metadata, name) == pytest.approx(getattr(expected.metadata, name), abs=1e-4)
 
 
-def test_rate_can_be_set_on_a_format_1_file():
-    file = ROOT / "tests/runtime/model/saved/format-1.onnx"
-    assert (
-        a4d.Detector(file, "cpu", false_alarm=0.01).metadata.threshold == a4d.Detector(file, "cpu").metadata.threshold
-    )
+@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/runtime/model/saved/*.onnx")), ids=lambda path: path.name)
+def test_rate_can_be_set_on_a_released_file(file):
+    stored = read_metadata(file)
+    assert override_false_alarm(file, stored, stored.false_alarm).threshold == stored.threshold
+    assert override_false_alarm(file, stored, 0.3).threshold < stored.threshold
 
 
 @pytest.mark.parametrize(("rate", "cause"), [(1e-5, "at least 99999"), (0, "between 0 and 1"), (np.nan, "between")])

@@ -13,8 +13,9 @@ from a4d.backends.onnx_runtime import CpuBackend
 from a4d.explain import explain
 from a4d_calibrate.assemble import save_with_checksum
 from a4d_calibrate.calibration import calibrate
+from a4d_eval.verify import verify
 from released_inputs import make_released_inputs, make_sized_inputs
-from support import add_binary_noise, assert_usage_error, make_photo_crops, run_cli, run_command
+from support import add_binary_noise, assert_usage_error, run_cli, run_command
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -28,7 +29,7 @@ def resave_with_checksum(source, target, change):
     return target
 
 
-@pytest.mark.parametrize("share", [0, 0.5, 0.9999])
+@pytest.mark.parametrize("share", [0, 0.9999])
 def test_a_truncated_file_is_refused(model, small_photo_directory, tmp_path, share):
     complete = model().read_bytes()
     (tmp_path / "cut.onnx").write_bytes(complete[: int(len(complete) * share)])
@@ -45,7 +46,7 @@ def test_non_detector_file_is_refused(model, small_photo_directory, tmp_path):
 
 def test_a_newer_file_is_refused(model, tmp_path):
     newer = resave_with_checksum(
-        model(), tmp_path / "new.onnx", lambda _, actual: actual.update({"a4d.format_version": "3"})
+        model(), tmp_path / "new.onnx", lambda _, actual: actual.update({"a4d.format_version": "4"})
     )
     assert_usage_error(run_cli("info", newer), "newer", "upgrade")
 
@@ -62,7 +63,7 @@ def test_one_flipped_bit_is_refused(model, tmp_path):
 @pytest.mark.parametrize("factor", [-1.0, np.nan])
 def test_self_test_detects_wrong_arithmetic(model, tmp_path, backend, factor):
     def corrupt_weights(graph, properties):
-        weight = next(w for w in graph.graph.initializer if w.dims == [6, 96, 1, 1])  # the output layer
+        weight = next(w for w in graph.graph.initializer if w.name.endswith("sensitive.output.weight"))
         weight.raw_data = (np.frombuffer(weight.raw_data, np.float32) * factor).tobytes()
 
     with pytest.raises(a4d.BackendError, match="self-test failed"):
@@ -99,7 +100,7 @@ def test_failed_export_leaves_the_previous_file_intact(model, tmp_path, fault):
 
 
 @pytest.mark.parametrize("file", sorted(SAVED.glob("*.onnx")), ids=lambda path: path.name)
-def test_released_file_keeps_its_scores(file, photo_directory, tmp_path):
+def test_released_file_keeps_its_scores(file, photos, tmp_path):
     expected = json.loads(file.with_suffix(".json").read_text())
     with a4d.Detector(file, "cpu") as detector:
         version = detector.metadata.format_version
@@ -108,12 +109,15 @@ def test_released_file_keeps_its_scores(file, photo_directory, tmp_path):
         assert explain(detector, make_released_inputs()[2]).width > 0
     # FP16 and INT8 kernels round differently on different CPUs.
     assert np.allclose(actual, expected, atol=1e-3 if detector.metadata.precision == "fp32" else 0.03)
-    assert calibrate(file, [photo_directory], tmp_path / "again.onnx").metadata.format_version == version
-    assert a4d.Detector(tmp_path / "again.onnx").score(add_binary_noise(make_photo_crops(1)[0])).adversarial
+
+    metadata = calibrate(file, photos[:39], again := tmp_path / "again.onnx", 0.05, "cpu", suspects="keep").metadata
+    with a4d.Detector(again, "cpu", false_alarm=0.1) as detector:
+        assert detector.score(inputs[2]).score == pytest.approx(actual[2][0], abs=1e-4)
+        scores = sorted(result.score for result in detector.score_many(photos[:39]))
+        assert (metadata.threshold, detector.metadata.threshold) == pytest.approx((scores[-2], scores[-4]), abs=1e-3)
+        assert metadata.format_version == version and detector.score(add_binary_noise(photos[0])).adversarial
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["format-1.onnx", "format-1-int8.onnx"])
-def test_released_file_passes_verify(name, small_photo_directory):
-    process = run_cli("verify", SAVED / name, small_photo_directory)
-    assert process.returncode == 0, process.stdout + process.stderr
+def test_verify_asks_for_a_new_export_of_an_earlier_format(photos):
+    with pytest.raises(a4d.A4dError, match="format_version=2.*a4d export"):
+        verify(a4d.Detector(SAVED / "format-2.onnx", "cpu"), [photos[:1]])

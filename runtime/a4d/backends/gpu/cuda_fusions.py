@@ -77,7 +77,7 @@ class _Fusions:
 
 def _check_fusion_count(detector: Path, nodes: list[NodeProto]) -> None:
     """Raise if the exporter's operator sequences no longer match the patterns."""
-    counts = Counter(node.op_type for node in nodes)
+    counts = Counter(node.op_type for node in nodes if not node.name.startswith("network/"))  # it has a Softmax too
     # The last block's attention has a single query, and the first two norms follow no residual sum.
     block_count = counts["Attention"] + counts["Softmax"]
     expected, actual = (block_count - 1, 2 * block_count), (counts["Attention"], counts["SkipLayerNormalization"])
