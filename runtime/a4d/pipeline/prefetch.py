@@ -16,6 +16,7 @@ from a4d.image.sources import Source, mark_borrowed
 Outcome = TypeVar("Outcome")
 # An iterator that takes longer to yield is a live source. A faster one never runs at the same time as its consumer.
 LIVE_SOURCE_SECONDS = 0.01
+CLOSE_TIMEOUT_SECONDS = 0.2  # for a read in progress, so that the caller can then release a camera
 
 
 def collect_in_order(
@@ -38,7 +39,8 @@ def collect_in_order(
             advance(request)
 
     def request_item() -> None:
-        pending.append(request := Future())
+        request: Future[Any] = Future()
+        pending.append(request)
         (requests.put if may_block else advance)(request)
 
     if may_block:  # A daemon, since the iterator may never return.
@@ -60,6 +62,8 @@ def collect_in_order(
         for request in reversed(pending):
             request.cancel()
             request.add_done_callback(_cancel_item)
+        if may_block:
+            wait([request for request in pending if request.running()], CLOSE_TIMEOUT_SECONDS)
 
 
 def load_batches(

@@ -66,7 +66,8 @@ class Scorer:
     def score_frame_on_gpu(self, image: Any, channel_order: str, admission: Admission) -> Result | None:
         """Do for one uint8 array what `score_frames_on_gpu` does for a batch."""
         if self.handle.name in GPU_BACKENDS and is_array(image) and str(getattr(image, "dtype", "")).endswith("uint8"):
-            return (self.score_frames_on_gpu(image[None], channel_order, admission) or [None])[0]
+            results = self.score_frames_on_gpu(image[None], channel_order, admission)
+            return results[0] if results else None
         return None
 
     def score_frames_on_gpu(self, frames: Any, channel_order: str, admission: Admission) -> list[Result] | None:
