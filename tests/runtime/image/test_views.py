@@ -140,11 +140,11 @@ def test_opaque_alpha_changes_nothing(fast, photos):
 
 
 def test_false_alarm_rate_holds_for_a_file_with_many_pages(fast, photos):
-    amplitudes = np.linspace(0, 1, 200)[:, None, None, None]
-    pages = np.rint(photos[0] + amplitudes * (add_binary_noise(photos[0]).astype(int) - photos[0])).astype(np.uint8)
+    noise = np.random.default_rng(0).standard_normal(photos[0].shape)
+    pages = (np.rint(photos[0] + sigma * noise).clip(0, 255).astype(np.uint8) for sigma in np.geomspace(0.2, 12, 300))
     borderline = next(page for page in pages if fast.score(page).adversarial)
-    result = fast.score(encode_pages([borderline] + [photos[0]] * 49))
+    result = fast.score(encode_pages([borderline, *photos[1:50]]))
     assert result.score == pytest.approx(fast.score(borderline).score, abs=1e-4)
     assert result.p_value == pytest.approx(1 - (1 - fast.score(borderline).p_value) ** 50, rel=0.2)
     assert not result.adversarial
-    assert fast.score(encode_pages([photos[0]] * 49 + [pages[-1]])).adversarial
+    assert fast.score(encode_pages([*photos[1:50], add_binary_noise(photos[0])])).adversarial

@@ -13,7 +13,7 @@ from a4d.model.bundled import BUNDLED_DETECTOR
 from a4d.model.false_alarm import compute_upper_bound, override_false_alarm
 from a4d.model.metadata import read_metadata
 from a4d_export.exporter import export
-from support import ROOT, add_binary_noise
+from support import ROOT
 
 
 def test_bundled_detector_is_what_export_builds(model):
@@ -29,7 +29,8 @@ def test_bundled_detector_is_what_export_builds(model):
 
 def test_rate_set_at_load_time_equals_a_file_exported_with_it(photos, tmp_path):
     export(tmp_path / "lenient.onnx", method="fast", false_alarm=0.3)
-    images = [*photos[:14], add_binary_noise(photos[0])]
+    noise = np.random.default_rng(0).standard_normal(photos[0].shape)
+    images = [np.rint(photos[0] + sigma * noise).clip(0, 255).astype(np.uint8) for sigma in np.geomspace(0.1, 12, 40)]
     expected, overridden = a4d.Detector(tmp_path / "lenient.onnx", "cpu"), a4d.Detector(backend="cpu", false_alarm=0.3)
     flags = [[result.adversarial for result in detector.score_many(images)] for detector in (expected, overridden)]
     assert flags[0] == flags[1] != [result.adversarial for result in a4d.Detector(backend="cpu").score_many(images)]
