@@ -9,7 +9,7 @@ from a4d.image.resize import RESIZE_MODES
 from a4d.image.views import Preprocessing, read_views
 from a4d.model.metadata import read_metadata
 from a4d_eval.datasets.samples import list_sample_photos
-from released_inputs import make_released_inputs
+from released_inputs import make_released_inputs, make_sized_inputs
 from support import (
     ROOT,
     add_binary_noise,
@@ -105,9 +105,11 @@ def test_cpp_and_python_agree(model, vectors, method, resize, step):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("tests/runtime/model/saved/*.onnx")), ids=lambda path: path.name)
 def test_released_file_keeps_its_scores(file, tmp_path):
-    for index, image in enumerate(make_released_inputs()[:-1]):  # the last is a TIFF
-        (tmp_path / f"{index}.png").write_bytes(encode_image(image))
-    expected = [score for score, *_ in json.loads(file.with_suffix(".json").read_text())[:-1]]
+    expected, verdicts = [], json.loads(file.with_suffix(".json").read_text())
+    for index, (image, (score, *_)) in enumerate(zip(make_released_inputs() + make_sized_inputs(), verdicts)):
+        if not isinstance(image, bytes):  # a TIFF, which C++ does not read
+            (tmp_path / f"{index:02}.png").write_bytes(encode_image(image, compress_level=1))
+            expected.append(score)
     assert [row["score"] for row in parse_rows(run_command(SCORE, file, tmp_path))] == pytest.approx(expected, abs=0.05)
 
 
