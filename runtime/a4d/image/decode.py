@@ -22,6 +22,7 @@ from a4d.fork import ProcessLocal
 from a4d.image.arrays import Pixels, is_array, to_rgb_array
 from a4d.image.frame_sizes import read_frame_sizes
 from a4d.image.frames import DecodeOptions, apply_orientation, iterate_frames
+from a4d.image.jpeg_bands import MapParts, decode_jpeg_in_bands
 from a4d.image.limits import (
     DEFAULT_ADMISSION,
     MAX_CHEAP_BYTES,
@@ -84,19 +85,24 @@ def _translate_errors(admission: Admission) -> Iterator[None]:
 
 
 def decode_frames(
-    source: Source, keep_alpha: bool = False, admission: Admission = DEFAULT_ADMISSION, include_clipped: bool = False
+    source: Source,
+    keep_alpha: bool = False,
+    admission: Admission = DEFAULT_ADMISSION,
+    include_clipped: bool = False,
+    map_parts: MapParts = map,
 ) -> Generator[Pixels, None, None]:
     """Yield each frame as H×W×3 RGB or, with `keep_alpha`, as H×W×4 RGBA if it has transparency data.
 
     A 16-bit grey frame is scaled to 8 bits. With `include_clipped` it is then yielded again as Pillow converts it,
     clipped at 255. A frame may be a strided view, and may share memory with `source`. Any failure is an `ImageError`.
+    `map_parts` runs the parts of a JPEG that can be decoded independently.
     """
     if is_array(source):
         pixels = to_rgb_array(source)
         admission.check_frames([pixels.shape[1::-1]])
         yield pixels
         return
-    with closing(_read_frames(source, DecodeOptions(keep_alpha, include_clipped), admission)) as frames:
+    with closing(_read_frames(source, DecodeOptions(keep_alpha, include_clipped, map_parts), admission)) as frames:
         while True:
             with _translate_errors(admission):
                 if (frame := next(frames, None)) is None:
@@ -160,7 +166,7 @@ def _open_image(
         with suppress(ValueError, KeyError):
             height, width, colour_space, _ = simplejpeg.decode_jpeg_header(content)
             if colour_space not in ("CMYK", "YCCK"):
-                return _OpenImage([(width, height)], _decode_jpeg(content, read_orientation(info), admission))
+                return _OpenImage([(width, height)], _decode_jpeg(content, read_orientation(info), options, admission))
         return wrap_pil_image(Image.open(io.BytesIO(content), formats=["JPEG"]), read_orientation(info))
     if header.startswith(PNG_SIGNATURE):
         # Pillow fills an animated PNG's canvas while opening it, before its size can be checked.
@@ -183,13 +189,15 @@ def _restore_frame_position(image: Image.Image) -> Iterator[None]:
             image.seek(position)
 
 
-def _decode_jpeg(content: bytes, orientation: int, admission: Admission) -> Generator[Pixels, None, None]:
+def _decode_jpeg(
+    content: bytes, orientation: int, options: DecodeOptions, admission: Admission
+) -> Generator[Pixels, None, None]:
     """simplejpeg decodes straight into an array, to the same pixels as Pillow, but refuses any irregularity.
 
     Pillow reads irregular files, and `load_untruncated` then tells harmless irregularities from a truncation.
     """
     with suppress(ValueError):
-        yield apply_orientation(simplejpeg.decode_jpeg(content), orientation)
+        yield apply_orientation(decode_jpeg_in_bands(content, options.map_parts), orientation)
         return
     image = Image.open(io.BytesIO(content), formats=["JPEG"])
     admission.check_frames([image.size])

@@ -8,6 +8,7 @@ from PIL import Image
 
 from a4d.errors import ImageError
 from a4d.image.arrays import Pixels
+from a4d.image.jpeg_bands import MapParts
 from a4d.image.metadata import ORIENTATION_TAG, read_orientation
 from a4d.image.truncation import load_untruncated
 
@@ -22,6 +23,7 @@ BAND_PIXELS = 1 << 18
 class DecodeOptions:
     keep_alpha: bool = False
     include_clipped: bool = False
+    map_parts: MapParts = map
 
 
 def iterate_frames(

@@ -42,7 +42,8 @@ def read_views(
     source: Source, preprocessing: Preprocessing, admission: Admission = DEFAULT_ADMISSION, map_strips: MapStrips = map
 ) -> Generator[View, None, None]:
     """Yield every view of every frame of `source`. No view shares its memory. Any failure is an `ImageError`."""
-    with closing(decode_frames(source, preprocessing.composites, admission, preprocessing.composites)) as frames:
+    composites = preprocessing.composites
+    with closing(decode_frames(source, composites, admission, composites, map_strips)) as frames:
         for frame in frames:
             height, width = frame.shape[:2]
             origins = list_crop_origins(width, height) if preprocessing.crops else []

@@ -40,7 +40,7 @@ class Scorer:
 
     def __init__(self, handle: BackendHandle, metadata: Metadata, overrides_rate: bool) -> None:
         self.handle, self._metadata, self.overrides_rate = handle, metadata, overrides_rate
-        self.map_strips: MapStrips = map  # runs the parts of one frame's resize
+        self.map_strips: MapStrips = map  # runs the parts of one frame's decoding and resize
         self._heights = range(SIZE, (MAX_VIEW_HEIGHT if metadata.has_crops else SIZE) + 1, CROP_SIZE)
 
     def infer(self, pixels: Pixels, outputs: Sequence[str]) -> list[np.ndarray]:
