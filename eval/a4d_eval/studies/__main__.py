@@ -17,6 +17,7 @@ from a4d_eval.attacks.classifiers import PAPER_CLASSIFIERS
 from a4d_eval.budgets import BUDGETS
 from a4d_eval.report import evaluate, format_summary
 from a4d_eval.studies import attackers, reproduction, sanitizing, threats
+from a4d_eval.studies.attack_sets import AttackSetStore
 from a4d_eval.studies.config import StudyConfig
 from a4d_export.tensors import retain_freed_memory
 
@@ -55,13 +56,15 @@ def main() -> None:
     parser.add_argument("--build", type=Path, required=True, help="holds the detector files, and receives the reports")
     parser.add_argument("--results", type=Path, required=True, help="receives each study's JSON")
     parser.add_argument("--attack-sets", type=Path, default=Path("build/attack-sets"), help="stores the attack sets")
+    parser.add_argument("--stored-only", action="store_true", help="use only the attacks that are already stored")
     parser.add_argument("--detector", type=Path, default=BUNDLED_DETECTOR, help="the file that the tables measure")
     parser.add_argument("--budget", choices=BUDGETS, default="default")
     parser.add_argument("--classifiers", nargs="+", default=tuple(PAPER_CLASSIFIERS), help="for the paper's tables")
     options = parser.parse_args()
     retain_freed_memory()
+    store = AttackSetStore(options.data, options.attack_sets, options.stored_only)
     config = StudyConfig(
-        options.data, options.build, options.attack_sets, options.detector, BUDGETS[options.budget], options.classifiers
+        options.data, options.build, store, options.detector, BUDGETS[options.budget], options.classifiers
     )
     for name in options.studies:
         try:

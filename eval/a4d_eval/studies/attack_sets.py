@@ -83,6 +83,7 @@ class AttackSetStore:
 
     data_directory: Path
     directory: Path
+    stored_only: bool = False  # end each set at its first missing chunk
 
     def iterate_chunks(self, name: str) -> Iterator[AttackedImages]:
         """Yield the set `name` of RECIPES in chunks, and first make each chunk that is missing."""
@@ -92,12 +93,19 @@ class AttackSetStore:
             clean = np.stack([self._read_clean_image(attack, index) for index in indices])
             path = self.directory / name / f"{start:04}-{compute_digest(CLASSIFIER, recipe.step_count, clean)}.npz"
             if not path.exists():
+                if self.stored_only:
+                    return
                 _write_chunk(path, attack, recipe, clean, seed=start)
             with np.load(path) as stored:
                 yield AttackedImages(clean, stored["attacked"], stored["success"])
 
+    def is_available(self, name: str) -> bool:
+        return not self.stored_only or any((self.directory / name).glob("*.npz"))
+
     def load_set(self, name: str) -> AttackedImages:
         chunks = [(chunk.clean, chunk.attacked, chunk.success) for chunk in self.iterate_chunks(name)]
+        if not chunks:
+            raise A4dError(f"{self.directory}: the set {name!r} is not stored; omit --stored-only")
         return AttackedImages(*map(np.concatenate, zip(*chunks)))
 
     def read_labels(self, count: int) -> np.ndarray:

@@ -15,7 +15,6 @@ from a4d_eval.attacks.registry import ATTACKS
 from a4d_eval.attacks.sets import check_sanitized_success, make_attack_set
 from a4d_eval.attacks.white_box import WhiteBoxDetector
 from a4d_eval.cache import compute_cached_in_chunks, compute_code_digest
-from a4d_eval.datasets.layouts import list_samples
 from a4d_eval.detector_under_test import DetectorUnderTest
 from a4d_eval.reporting.metrics import compute_flagged_percent
 from a4d_eval.studies.attack_sets import AttackedImages, load_study_classifier
@@ -101,8 +100,7 @@ class Evader:
 
 
 def _read_published_attacks(config: StudyConfig, sources: Sequence[str]) -> list[np.ndarray]:
-    directories = (config.data_directory / "attacked" / source for source in sources)
-    return [read_native_frame(sample.path) for directory in directories for sample in list_samples(directory)]
+    return [read_native_frame(path) for source in sources for path in config.list_optional_files(f"attacked/{source}")]
 
 
 def _select_working_attacks(config: StudyConfig, name: str) -> AttackedImages:
@@ -120,7 +118,7 @@ def measure_evasion(config: StudyConfig) -> Iterator[EvasionRow]:
         ("PGD, ε = 8", _select_working_attacks(config, "pgd").attacked, (1, 2)),
         (ATTACKS["clip-b32"].title, _select_working_attacks(config, "clip-b32").attacked, (1, 2, 4)),
     )
-    for title, images, all_levels in sets:
+    for title, images, all_levels in (each for each in sets if len(each[1])):
         for levels, white_box in zip(all_levels, evader.evade_with_gradients(images, all_levels)):
             variants = (
                 images,
@@ -153,8 +151,9 @@ def measure_fused(config: StudyConfig) -> Iterator[FusedRow]:
     """Evade `fast` within the lowest bound that suffices, up to 8 levels, and score what passes with `fused`."""
     evader, fused = Evader(config), DetectorUnderTest("fused", config.get_model_path("fused"))
     sets: dict[str, Images] = {"Published: agent-clip": _read_published_attacks(config, ["agent-clip"])}
-    sets |= {ATTACKS[name].title: _select_working_attacks(config, name).attacked for name in ("clip-b32", "clip-b16")}
-    for title, images in sets.items():
+    names = filter(config.attack_sets.is_available, ("clip-b32", "clip-b16"))
+    sets |= {ATTACKS[name].title: _select_working_attacks(config, name).attacked for name in names}
+    for title, images in (each for each in sets.items() if len(each[1])):
         *_, evaded = evader.evade_with_gradients(images, (1, 2, 4, 8))
         passing = [image for image, flagged in zip(evaded, evader.compute_flags(evaded)) if not flagged]
         flags = fused.score_sources(passing)["adversarial"]

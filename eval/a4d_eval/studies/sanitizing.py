@@ -5,22 +5,26 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import open_clip
+import torch
 from timm.data import ImageNetInfo
+from torch.nn.functional import normalize
 
 from a4d.image.resize import read_first_frame
 from a4d.image.sanitize import sanitize
 from a4d_eval.attacks.encoders import CLIP_B32, build_zero_shot_classifier
 from a4d_eval.attacks.registry import ATTACKS
 from a4d_eval.attacks.scaling import MIN_REVEALED_GAIN
-from a4d_eval.cache import compute_cached_in_chunks
+from a4d_eval.cache import Arrays, compute_cached_in_chunks
 from a4d_eval.reporting.metrics import compute_flagged_percent
 from a4d_eval.studies.attack_sets import list_test_photos, load_study_classifier
 from a4d_eval.studies.config import StudyConfig
 from a4d_eval.studies.scaling_sets import FILTERS, generate_scaling_attacks
-from a4d_export.clip import embed_prompts
+from a4d_export.clip import load_clip
 from a4d_export.training.edits import compress_jpeg
 
 Defence = Callable[[np.ndarray, int], np.ndarray]  # from pixels and a seed
+PHOTO_COUNT = 200
 STRENGTHS = (0.5, 1.0, 2.0)
 FAINT_ATTACKS = ("cw", "pgd-eps1", "pgd-eps2")
 SCALING_ATTACK_COUNT = 28  # for each filter: every factor, with both kinds of payload
@@ -76,15 +80,19 @@ def _apply_defence(defence: Defence, images: np.ndarray) -> np.ndarray:
 
 def _embed_class_names() -> np.ndarray:
     prompts = [f"a photo of a {name.split(',')[0]}." for name in ImageNetInfo().label_descriptions()]
+    return compute_cached_in_chunks(_embed_short_prompts, open_clip.tokenize(prompts).numpy(), CLIP_B32)["embeddings"]
 
-    def embed_chunk(chunk: np.ndarray) -> dict[str, np.ndarray]:
-        return {"embeddings": embed_prompts(CLIP_B32, chunk.tolist())}
 
-    return compute_cached_in_chunks(embed_chunk, np.array(prompts), CLIP_B32)["embeddings"]
+def _embed_short_prompts(tokens: np.ndarray) -> Arrays:
+    """The text encoder is causal, so dropping the padding after the longest prompt changes only the time."""
+    model, length = load_clip(CLIP_B32), int(tokens.argmax(1).max()) + 1
+    states = model.token_embedding(torch.tensor(tokens[:, :length])) + model.positional_embedding[:length]
+    states = model.ln_final(model.transformer(states, attn_mask=model.attn_mask[:length, :length]))
+    return {"embeddings": normalize(states[range(len(tokens)), tokens.argmax(1)] @ model.text_projection).numpy()}
 
 
 def measure_accuracy(config: StudyConfig) -> Iterator[AccuracyRow]:
-    photos = np.stack([read_first_frame(path) for path in list_test_photos(config.data_directory)])
+    photos = np.stack([read_first_frame(path) for path in list_test_photos(config.data_directory)[:PHOTO_COUNT]])
     labels = config.attack_sets.read_labels(len(photos))
     classifiers = load_study_classifier(), build_zero_shot_classifier(CLIP_B32, _embed_class_names())
     for name, defence in DEFENCES.items():

@@ -11,7 +11,6 @@ from a4d.image.resize import SIZE, read_first_frame
 from a4d_eval.attacks.delivery import read_at_size
 from a4d_eval.attacks.handling import HANDLINGS, paste_at_random_position
 from a4d_eval.attacks.registry import ATTACKS
-from a4d_eval.datasets.layouts import list_samples
 from a4d_eval.detector_under_test import DetectorUnderTest
 from a4d_eval.reporting.false_alarms import list_synthetic_sets
 from a4d_eval.reporting.metrics import compute_flagged_percent, compute_strict_flagged_percent
@@ -58,19 +57,20 @@ def _measure_handled_rows(detector: DetectorUnderTest, title: str, images: list[
 
 def measure_attack_detection(config: StudyConfig) -> Iterator[DetectionRow]:
     detector = config.open_detector()
-    for name in RECIPES:
+    for name in filter(config.attack_sets.is_available, RECIPES):
         yield _measure_stored_set(config, detector, name)
     yield from _measure_delivered_pgd(config, detector)
     for filter_name in FILTERS:
         yield _measure_scaling_attacks(config, detector, filter_name)
     caption_attacks = list(config.attack_sets.load_set("clip-b32").attacked)
     yield from _measure_handled_rows(detector, "Caption attack on CLIP B/32", caption_attacks)
-    published = [sample.path for sample in list_samples(config.data_directory / "attacked")]
+    published = config.list_optional_files("attacked")
     for directory, paths in groupby(published, lambda path: path.parent.name):
         yield _measure_row(detector, f"Published: {directory}", paths)
-    yield from _measure_handled_rows(detector, "Published", [read_native_frame(path) for path in published])
-    for sample in list_samples(config.data_directory / "hard" / "attacked"):
-        yield _measure_row(detector, f"Hard: {sample.path.stem}", [sample.path])
+    if published:
+        yield from _measure_handled_rows(detector, "Published", [read_native_frame(path) for path in published])
+    for path in config.list_optional_files("hard/attacked"):
+        yield _measure_row(detector, f"Hard: {path.stem}", [path])
 
 
 def _measure_stored_set(config: StudyConfig, detector: DetectorUnderTest, name: str) -> DetectionRow:
@@ -114,7 +114,7 @@ def measure_false_alarms(config: StudyConfig) -> Iterator[DetectionRow]:
     detector = config.open_detector()
     for source in list_sources(config.data_directory, "test"):
         yield _measure_row(detector, f"{source.kind}: {source.name}", source.paths[:MAX_SOURCE_COUNT])
-    hard = [sample.path for sample in list_samples(config.data_directory / "hard" / "clean")]
+    hard = config.list_optional_files("hard/clean")
     for kind, paths in groupby(hard, lambda path: path.stem.rpartition("-")[0]):
         yield _measure_row(detector, f"Hard: {kind}", paths)
     photos = [read_native_frame(path) for path in list_test_photos(config.data_directory)[:EDITED_COUNT]]

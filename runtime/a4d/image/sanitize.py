@@ -1,6 +1,7 @@
-"""A randomized resample and recompression that removes perturbations too faint to detect."""
+"""Removes perturbations that are too faint to detect: bounded smoothing, recompression and a random warp."""
 
-from collections.abc import Generator
+import math
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,11 +14,14 @@ from a4d.image.decode import Source, decode_frames
 from a4d.image.limits import DEFAULT_ADMISSION, Admission
 
 DEFAULT_STRENGTH, MAX_STRENGTH = 1.0, 3.0
+SMOOTHING_LEVELS = 5  # the largest change of a pixel by smoothing, at strength 1
+SMOOTHING_STEPS, SMOOTHING_RADIUS = (1, 1, 2, 2), 3  # sums of pairs at these distances give the kernel 1 2 3 4 3 2 1
 # A displacement of MIN_DISPLACEMENT pixels moves the pixels of a scaling attack out of the resize filter's support.
 MIN_DISPLACEMENT, DISPLACEMENT_RANGE = 1.25, 1.5
 KNOT_SPACING = 24
 WEIGHT_BITS = 8
-BAND_BYTES = 1 << 17  # the temporaries of one band fit in the L2 cache
+BAND_VALUE_COUNT = 1 << 16  # the temporaries of one band fit in the L2 cache
+MIN_BAND_HEIGHT = 8
 MAX_JPEG_SIDE = 65_488  # the largest multiple of 16 that libjpeg encodes
 
 
@@ -64,16 +68,15 @@ def sanitize_frames(
     with closing(decode_frames(image, True, admission)) as frames:
         for frame in frames:
             rows, columns = sample_warp(frame.shape[0], frame.shape[1], strength, rng)
-            yield _recompress(_warp(_flatten_alpha(frame), rows, columns), compute_jpeg_quality(strength))
+            pixels = _smooth_within_bound(_flatten_alpha(frame), math.ceil(SMOOTHING_LEVELS * strength))
+            if strength > DEFAULT_STRENGTH:  # up to there, JPEG costs more accuracy than it undoes attacks
+                _recompress_in_place(pixels, quality=round(120 - 25 * strength))
+            yield _warp(pixels, rows, columns)
 
 
 def check_strength(strength: float) -> None:
     if not 0 < strength <= MAX_STRENGTH:
         raise ValueError(f"{strength=} must be above 0 and at most {MAX_STRENGTH:g}")
-
-
-def compute_jpeg_quality(strength: float) -> int:
-    return round(95 - 20 * strength)
 
 
 def sample_warp(height: int, width: int, strength: float, rng: np.random.Generator) -> tuple[Resampling, Resampling]:
@@ -100,32 +103,67 @@ def _flatten_alpha(frame: Pixels) -> Pixels:
     return np.asarray(composite)
 
 
-def _warp(frame: Pixels, rows: Resampling, columns: Resampling) -> Pixels:
+def _iterate_bands(height: int, width: int) -> Iterator[slice]:
+    band_height = max(BAND_VALUE_COUNT // (3 * width), MIN_BAND_HEIGHT)
+    return (slice(top, top + band_height) for top in range(0, height, band_height))
+
+
+def _smooth_within_bound(frame: Pixels, max_change: int) -> Pixels:
+    """Move each value toward a blurred copy by at most `max_change`, which removes faint noise and keeps edges."""
     height, width = frame.shape[:2]
-    source, target = np.ascontiguousarray(frame).reshape(height, -1), np.empty((height, 3 * width), np.uint8)
-    left, right = ((3 * indices[:, None] + np.arange(3)).ravel() for indices in (columns.indices, columns.next_indices))
-    right_weights = columns.next_weights.repeat(3)
-    band_height = max(BAND_BYTES // (3 * width), 1)
-    for top in range(0, height, band_height):
-        band = slice(top, top + band_height)
-        blended = _blend(source[rows.indices[band]], source[rows.next_indices[band]], rows.next_weights[band, None])
-        target[band] = _blend(blended.take(left, 1, mode="wrap"), blended.take(right, 1, mode="wrap"), right_weights)
+    padded = np.pad(frame, [(SMOOTHING_RADIUS,) * 2, (SMOOTHING_RADIUS,) * 2, (0, 0)], "edge")
+    padded, target = padded.reshape(len(padded), -1), np.empty((height, 3 * width), np.uint8)
+    for band in _iterate_bands(height, width):
+        values = blurred = padded[band.start : band.stop + 2 * SMOOTHING_RADIUS].astype(np.uint16)
+        for step in SMOOTHING_STEPS:
+            blurred = blurred[step:] + blurred[:-step]
+        for step in SMOOTHING_STEPS:
+            blurred = blurred[:, 3 * step :] + blurred[:, : -3 * step]
+        blurred += 128
+        blurred >>= 8
+        original = values[SMOOTHING_RADIUS:-SMOOTHING_RADIUS, 3 * SMOOTHING_RADIUS : -3 * SMOOTHING_RADIUS]
+        blurred -= original
+        change = blurred.view(np.int16)  # the subtraction wraps around
+        np.clip(change, np.int16(-max_change), np.int16(max_change), out=change)
+        target[band] = np.add(blurred, original, out=blurred)
     return target.reshape(height, width, 3)
 
 
-def _blend(first: np.ndarray, second: np.ndarray, second_weights: np.ndarray) -> np.ndarray:
-    total = first * (2**WEIGHT_BITS - second_weights)
-    total += second * second_weights
-    total += 2 ** (WEIGHT_BITS - 1)
-    total >>= WEIGHT_BITS
-    return total
-
-
-def _recompress(pixels: Pixels, quality: int) -> Pixels:
-    """Replace `pixels` by their JPEG round trip, in place."""
+def _recompress_in_place(pixels: Pixels, quality: int) -> None:
     for top in range(0, pixels.shape[0], MAX_JPEG_SIDE):
         for left in range(0, pixels.shape[1], MAX_JPEG_SIDE):
             tile = pixels[top : top + MAX_JPEG_SIDE, left : left + MAX_JPEG_SIDE]
             encoded = simplejpeg.encode_jpeg(np.ascontiguousarray(tile), quality, colorsubsampling="420")
             tile[...] = simplejpeg.decode_jpeg(encoded)
-    return pixels
+
+
+def _warp(frame: Pixels, rows: Resampling, columns: Resampling) -> Pixels:
+    height, width = frame.shape[:2]
+    source, target = frame.reshape(height, -1), np.empty((height, 3 * width), np.uint8)
+    taps, one = _list_taps(columns), 2**WEIGHT_BITS
+    for band in _iterate_bands(height, width):
+        blended, lower = (source[indices[band]].astype(np.uint16) for indices in (rows.indices, rows.next_indices))
+        blended *= one - rows.next_weights[band, None]
+        lower *= rows.next_weights[band, None]
+        blended += lower
+        blended += one // 2
+        blended >>= WEIGHT_BITS
+        total = np.full_like(blended, one // 2)
+        for inputs, outputs, weights in taps:
+            total[:, outputs] += blended[:, inputs] * weights
+        total >>= WEIGHT_BITS
+        target[band] = total
+    return target.reshape(height, width, 3)
+
+
+def _list_taps(columns: Resampling) -> list[tuple[slice, slice, np.ndarray]]:
+    """Return the inputs, outputs and weights of each offset in an RGB row. Slices are much faster than a gather."""
+    width = len(columns.indices)
+    offsets, next_offsets = columns.indices - np.arange(width), columns.next_indices - np.arange(width)
+    taps = []
+    for offset in range(offsets.min(), next_offsets.max() + 1):
+        weights = (offsets == offset) * (2**WEIGHT_BITS - columns.next_weights)
+        weights += (next_offsets == offset) * columns.next_weights
+        start, stop = 3 * max(-offset, 0), 3 * (width - max(offset, 0))
+        taps.append((slice(start + 3 * offset, stop + 3 * offset), slice(start, stop), weights.repeat(3)[start:stop]))
+    return taps

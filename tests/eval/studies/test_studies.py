@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 from a4d_eval.budgets import Budget
 from a4d_eval.studies import attack_sets, attackers, sanitizing, threats
 from a4d_eval.studies.__main__ import run_study
-from a4d_eval.studies.attack_sets import AttackRecipe
+from a4d_eval.studies.attack_sets import AttackRecipe, AttackSetStore
 from a4d_eval.studies.config import StudyConfig
 from a4d_export.sources import ImageSource
 from support import add_binary_noise, load_sample_photo, save_images
@@ -36,8 +37,8 @@ def config(linear_classifier, photos, model, tmp_path, monkeypatch):
     def read_labels(store, count):
         return linear_classifier.predict(store.load_set("pgd").clean[:count])
 
-    monkeypatch.setattr(attack_sets.AttackSetStore, "read_labels", read_labels)
-    return StudyConfig(data, tmp_path, tmp_path / "sets", model(), Budget(adaptive_steps=2), ())
+    monkeypatch.setattr(AttackSetStore, "read_labels", read_labels)
+    return StudyConfig(data, tmp_path, AttackSetStore(data, tmp_path / "sets"), model(), Budget(adaptive_steps=2), ())
 
 
 def run_and_read(name, config):
@@ -48,9 +49,11 @@ def run_and_read(name, config):
 
 
 def test_a_stored_set_is_made_once(config, monkeypatch):
+    stored_only = replace(config.attack_sets, stored_only=True)
+    assert not stored_only.is_available("pgd") and not list(stored_only.iterate_chunks("pgd"))
     first = config.attack_sets.load_set("pgd")
     monkeypatch.delattr(attack_sets, "make_attack_set")
-    assert np.array_equal(config.attack_sets.load_set("pgd").attacked, first.attacked)
+    assert np.array_equal(stored_only.load_set("pgd").attacked, first.attacked)
     assert np.abs(first.attacked.astype(int) - first.clean).max() == 8
 
 

@@ -17,8 +17,9 @@ def compute_rms(actual, expected):
 @pytest.mark.parametrize(
     "shape", [(1, 1), (2, 57), (301, 17), (224, 224), pytest.param((330, 65_600), marks=pytest.mark.soak)]
 )
-def test_the_size_and_a_flat_colour_are_kept(shape):
-    sanitized = sanitize(np.full((*shape, 3), (200, 90, 30), np.uint8))
+@pytest.mark.parametrize("strength", [1, 2])
+def test_the_size_and_a_flat_colour_are_kept(shape, strength):
+    sanitized = sanitize(np.full((*shape, 3), (200, 90, 30), np.uint8), strength)
     assert (sanitized.shape, sanitized.dtype) == ((*shape, 3), np.uint8)
     assert np.abs(sanitized[::7, ::7].astype(np.int16) - (200, 90, 30)).max() <= 3
 
