@@ -37,7 +37,7 @@ def find_images(paths: Iterable[StrPath]) -> Scan:
         The paths, and the number of skipped files.
     """
     scan = Scan()
-    for argument in map(os.fspath, paths):
+    for argument in [os.fspath(path) for path in paths]:
         for path, status in walk_files(argument):
             if path == argument or status is None or _may_be_image(path, status):
                 scan.paths.append(path)

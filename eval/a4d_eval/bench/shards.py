@@ -33,7 +33,7 @@ from a4d.datasets.inputs import list_files
 assert not any(image.error for image in read_images(list_files(sys.argv[1:])))"""
 SCAN_SCRIPT = """import sys
 from a4d.cli import main
-assert main(["score", sys.argv[1], "--backend", "cpu", "-o", sys.argv[1] + ".jsonl"]) == 0"""
+assert main(["score", sys.argv[1], "--backend", "cpu", "-o", sys.argv[1] + ".jsonl"]) in (0, 1)"""
 
 
 def write_loose_files(path: Path, images: Sequence[bytes]) -> None:
@@ -98,12 +98,14 @@ def print_rates(directory: Path, image_count: int, round_count: int, threads: in
         print(f"{name:<16}{rate:>10.0f}{wall_ratio:>10.0%}{cpu_ratio:>13.0%}", flush=True)
 
 
-def print_memory(directory: Path, scored_formats: Sequence[str]) -> None:
+def print_memory(directory: Path, scored_formats: Sequence[str], valid_step: int) -> None:
+    """Every `valid_step`-th member is a 16x16 JPEG. The others are empty, and get an error row at little cost."""
     print(f"{'peak MB':<16}" + "".join(f"{count:>10}" for count in MEMBER_COUNTS))
     for name, write in SHARD_WRITERS.items():
         paths = [directory / f"{count}.{name}" for count in MEMBER_COUNTS]
         for path, count in zip(paths, MEMBER_COUNTS):
-            write(path, encode_photos((16, 16), count))
+            images = encode_photos((16, 16), count)
+            write(path, [b"" if index % valid_step else image for index, image in enumerate(images)])
         for label, script in {"read": READ_SCRIPT, **({"scan": SCAN_SCRIPT} if name in scored_formats else {})}.items():
             outputs = [subprocess.check_output([sys.executable, "-c", script + PRINT_PEAK, path]) for path in paths]
             print(f"{f'{label} {name}':<16}" + "".join(f"{int(kib) / 1024:>10.1f}" for kib in outputs), flush=True)
@@ -118,12 +120,13 @@ def main() -> None:
     parser.add_argument(
         "--scan", nargs="+", choices=SHARD_WRITERS, default=[], help="also score these formats, which takes minutes"
     )
+    parser.add_argument("--valid-step", type=int, default=1, metavar="N", help="make only every Nth member decodable")
     options = parser.parse_args()
     with TemporaryDirectory() as directory:
         if options.measurement == "rate":
             print_rates(Path(directory), options.images, options.rounds, options.threads)
         else:
-            print_memory(Path(directory), options.scan)
+            print_memory(Path(directory), options.scan, options.valid_step)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def list_files(paths: Iterable[StrPath]) -> list[InputFile]:
         Every file, including those that hold no images.
     """
     files: list[InputFile] = []
-    for path in map(os.fspath, paths):
+    for path in [os.fspath(path) for path in paths]:
         if path == STDIN_PATH:
             files.append(InputFile(path, Kind.IMAGE, is_named=True))
         else:

@@ -18,7 +18,7 @@ MAX_EXTENDED_HEADER_BYTES = 1 << 20
 MAX_PADDING_BYTES = 4 << 20  # a longer run of zeros is the unwritten part of a download
 
 
-def _open_zstandard(file: IO[bytes], mode: str) -> Any:
+def _open_zstandard(file: Any, mode: str) -> Any:
     import zstandard
 
     if mode == "rb":
