@@ -57,7 +57,8 @@ def _locate_region(heat_map: np.ndarray | None, frame_size: tuple[int, int]) -> 
     """Centre the region on the map's peak or, for a method without a map, on the frame."""
     centre = (0.5, 0.5)
     if heat_map is not None:
-        row, column = np.unravel_index(heat_map.argmax(), heat_map.shape)
+        peaks = np.argwhere(heat_map == heat_map.max())  # a crop's score is constant over an area around the crop
+        row, column = peaks[np.square(peaks - peaks.mean(0)).sum(1).argmin()]
         centre = (float(column + 0.5) / heat_map.shape[1], float(row + 0.5) / heat_map.shape[0])
     width, height = (min(PREVIEW_SIZE, side) for side in frame_size)
     left, top = (
