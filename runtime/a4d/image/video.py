@@ -96,7 +96,12 @@ def _create_decoder(stream: Any, admission: Admission) -> Any:
         admission.check_frames([(decoder.width, decoder.height)])
     if decoder.name in ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
         decoder = av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
-    decoder.options = {"max_pixels": str(admission.limits.max_pixels), "err_detect": "crccheck+explode"}
+    decoder.options = {
+        "max_pixels": str(admission.limits.max_pixels),
+        "err_detect": "crccheck+explode",
+        # Otherwise the H.264 decoder guesses how far frames are reordered, and drops one when it guessed too low.
+        "strict": "strict" if decoder.name == "h264" else "normal",
+    }
     return decoder
 
 
