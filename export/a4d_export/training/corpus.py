@@ -1,57 +1,65 @@
-"""The clean training images, decoded once and drawn with a weight for each source."""
+"""The clean training images, decoded once into a memory-mapped cache and drawn with a weight for each source."""
 
+import hashlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from a4d_export.training import edits
+from a4d.image.arrays import Pixels
+from a4d.image.decode import read_native_frame
+from a4d.progress import track_progress
+from a4d.storage import write_atomically
+from a4d_export.sources import ImageSource
 from a4d_export.training.drawings import DRAWINGS
 from a4d_export.training.sampling import choose_weighted
 
-MAX_SIDE = 1104  # a larger image is cropped, which keeps its native pixels
-DRAWING_COUNT, DRAWING_WEIGHT = 150, 0.04
-MIN_LOSSY_STEP = 4  # the mean luminance quantization step from which a JPEG counts as compressed
+MAX_SIDE = 1280  # a larger image is cropped, which keeps its native pixels
+DRAWING_COUNT = 150
 
 
 @dataclass(frozen=True)
-class CleanImage:
-    pixels: np.ndarray
-    compressed: bool | None  # None for a JPEG of nearly lossless quality
-    noisy: bool = False  # whether it has simulated noise, which a downscaled image is unlikely to have
-
-
 class Corpus:
-    """`sources` holds each source's image files and its share of the samples. Drawings are added from `seed`."""
+    files: dict[str, list[Path]]  # each source's decoded images
+    weights: dict[str, float]
+    drawings: list[Pixels]
 
-    def __init__(self, sources: Sequence[tuple[Sequence[Path], float]], seed: int) -> None:
-        self._sources = [[_load_image(path) for path in paths] for paths, _ in sources]
-        total_weight = sum(weight for _, weight in sources)
-        self._file_weights = {index: weight / total_weight for index, (_, weight) in enumerate(sources)}
-        rng, generators = np.random.default_rng(seed), list(DRAWINGS.values())
-        drawings = (generators[index](rng) for index in rng.choice(3, DRAWING_COUNT, p=(0.45, 0.45, 0.1)))
-        self._sources.append([CleanImage(np.asarray(drawing), False) for drawing in drawings])
-        self._weights = self._file_weights | {len(sources): DRAWING_WEIGHT}
+    def sample_image(self, rng: np.random.Generator) -> tuple[str, Pixels]:
+        """Return a source's name and one of its images."""
+        files = self.files[name := choose_weighted(rng, self.weights)]
+        return name, np.asarray(np.load(files[rng.integers(len(files))], "r"))
 
-    def sample_image(self, rng: np.random.Generator, include_drawings: bool = True) -> CleanImage:
-        images = self._sources[choose_weighted(rng, self._weights if include_drawings else self._file_weights)]
-        return images[int(rng.integers(len(images)))]
-
-    def sample_photo(self, rng: np.random.Generator, size: int) -> np.ndarray:
-        """A size×size image to attack: a native crop, or most of an image resized."""
-        pixels = self.sample_image(rng, include_drawings=False).pixels
-        shortest = min(pixels.shape[:2])
-        side = size if size <= shortest and rng.random() < 0.25 else max(round(shortest * rng.uniform(0.7, 1)), 1)
-        top, left = (int(rng.integers(extent - side + 1)) for extent in pixels.shape[:2])
-        return edits.RESIZERS["Pillow bicubic"](pixels[top : top + side, left : left + side], (size, size))
+    def sample_drawing(self, rng: np.random.Generator) -> Pixels:
+        return self.drawings[rng.integers(len(self.drawings))]
 
 
-def _load_image(path: Path) -> CleanImage:
-    with Image.open(path) as image:
-        tables = getattr(image, "quantization", None)
-        compressed = image.format == "WEBP" if not tables else True if np.mean(tables[0]) >= MIN_LOSSY_STEP else None
-        left, top = (max(side - MAX_SIDE, 0) // 32 * 16 for side in image.size)
-        pixels = np.asarray(image.convert("RGB"))[top : top + MAX_SIDE, left : left + MAX_SIDE]
-    return CleanImage(pixels.copy(), compressed)
+def load_corpora(sources: Sequence[ImageSource], directory: Path, validation_step: int, seed: int) -> list[Corpus]:
+    """Return the training corpus, and a validation corpus with every `validation_step`-th image of each source."""
+    paths = [path for source in sources for path in source.paths]
+    cached = {path: _cache_image(path, directory) for path in track_progress(paths, len(paths), "decoding")}
+    rng, generators = np.random.default_rng(seed), list(DRAWINGS.values())
+    corpora = []
+    for is_validation in (False, True):
+        files = {
+            source.name: [
+                cached[path]
+                for index, path in enumerate(source.paths)
+                if (index % validation_step == 1) == is_validation
+            ]
+            for source in sources
+        }
+        weights = {source.name: source.weight for source in sources if files[source.name]}
+        drawings = [np.asarray(generators[index % len(generators)](rng)) for index in range(DRAWING_COUNT)]
+        corpora.append(Corpus(files, weights, drawings))
+    return corpora
+
+
+def _cache_image(path: Path, directory: Path) -> Path:
+    if not (target := directory / f"{hashlib.sha256(content := path.read_bytes()).hexdigest()[:16]}.npy").exists():
+        pixels = read_native_frame(content)
+        top, left = (max(side - MAX_SIDE, 0) // 32 * 16 for side in pixels.shape[:2])
+        np.save(buffer := io.BytesIO(), np.ascontiguousarray(pixels[top : top + MAX_SIDE, left : left + MAX_SIDE]))
+        write_atomically(target, buffer.getbuffer())
+    return target

@@ -16,6 +16,11 @@ def round_to_pixels(levels: np.ndarray) -> Pixels:
     return np.rint(levels).clip(0, 255).astype(np.uint8)
 
 
+def add_levels(pixels: Pixels, change: np.ndarray) -> Pixels:
+    """Add a float32 `change` of the same shape, with rounding and clipping."""
+    return cv2.add(pixels, change, dtype=cv2.CV_8U)
+
+
 def recompress(pixels: Pixels, format: str, **options: int) -> Pixels:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, format, **options)

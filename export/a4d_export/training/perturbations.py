@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, cosine_similarity, cross_entropy, interpolate, pad
 
+from a4d_export.training.recipe import PatternRecipe
 from a4d_export.training.sampling import choose_weighted, sample_log_uniform
 from a4d_export.training.surrogates import INPUT_SIZE, Surrogate
 
 INT8_MAX = 127
+SIZE_RANGES = {"input": (INPUT_SIZE, INPUT_SIZE), "small": (32, 200), "large": (256, 1100)}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Optimization:
     resize_mode: str
     antialias: bool
     loss: str
+    other_image_as_target: bool  # for the feature losses
     update: str
     eps: float
     step_size: float
@@ -33,27 +36,25 @@ class Optimization:
     achromatic: bool  # the same change in R, G and B
 
 
-def sample_optimization(rng: np.random.Generator) -> Optimization:
-    size_range = choose_weighted(rng, {(INPUT_SIZE, INPUT_SIZE): 0.68, (32, 200): 0.1, (256, 1100): 0.22})
-    resize_mode = choose_weighted(rng, {"bilinear": 0.65, "bicubic": 0.3, "nearest": 0.05})
-    update = choose_weighted(rng, {"sign": 0.68, "normalized": 0.12, "adam": 0.2})
-    loss = choose_weighted(rng, {"untargeted": 0.45, "targeted": 0.2, "embedding": 0.2, "early_features": 0.15})
-    step_count = choose_weighted(rng, {1: 0.1, 3: 0.12, 6: 0.28, 10: 0.42, 24: 0.08})
-    eps = sample_log_uniform(rng, 1, 16) if rng.random() < 0.93 else 128.0
+def sample_optimization(rng: np.random.Generator, recipe: PatternRecipe) -> Optimization:
+    resize_mode, update = choose_weighted(rng, recipe.resize_modes), choose_weighted(rng, recipe.updates)
+    step_count = choose_weighted(rng, dict(recipe.step_counts))
+    eps = 128.0 if rng.random() < recipe.unbounded else sample_log_uniform(rng, 1, 16)
     return Optimization(
-        image_size=round(sample_log_uniform(rng, *size_range)),
+        image_size=round(sample_log_uniform(rng, *SIZE_RANGES[choose_weighted(rng, recipe.sizes)])),
         resize_mode=resize_mode,
-        antialias=resize_mode != "nearest" and rng.random() < 0.6,
-        loss=loss,
+        antialias=resize_mode != "nearest" and rng.random() < recipe.antialias,
+        loss=choose_weighted(rng, recipe.losses),
+        other_image_as_target=rng.random() < recipe.other_image_as_target,
         update=update,
         eps=eps,
         step_size=eps * min(1.0, sample_log_uniform(rng, 1, 4) / step_count),
         step_count=step_count,
-        momentum=float(rng.uniform(0.5, 1)) if rng.random() < 0.25 else 0.0,
-        random_start=update == "sign" and step_count > 1 and rng.random() < 0.6,
-        gradient_blur=sample_log_uniform(rng, 0.6, 3.5) if rng.random() < 0.14 else 0.0,
-        random_zoom=rng.random() < 0.12,
-        achromatic=rng.random() < 0.14,
+        momentum=float(rng.uniform(0.5, 1)) if rng.random() < recipe.momentum else 0.0,
+        random_start=update == "sign" and step_count > 1 and rng.random() < recipe.random_start,
+        gradient_blur=sample_log_uniform(rng, 0.6, 3.5) if rng.random() < recipe.gradient_blur else 0.0,
+        random_zoom=rng.random() < recipe.random_zoom,
+        achromatic=rng.random() < recipe.achromatic,
     )
 
 
@@ -67,7 +68,7 @@ def optimize_perturbations(
             return batch
         return interpolate(batch, (INPUT_SIZE, INPUT_SIZE), mode=settings.resize_mode, antialias=settings.antialias)
 
-    compute_objective = _build_objective(resize_to_input(images), surrogate, settings.loss, rng)
+    compute_objective = _build_objective(resize_to_input(images), surrogate, settings, rng)
     shape = (len(images), 1 if settings.achromatic else 3, *images.shape[2:])
     # The feature losses have no gradient at the clean image, so every start is at least slightly random.
     start = rng.uniform(-1, 1, shape).astype(np.float32) * (settings.eps if settings.random_start else 0.01)
@@ -97,18 +98,18 @@ def quantize_perturbations(perturbations: Tensor) -> np.ndarray:
 
 
 def _build_objective(
-    clean: Tensor, surrogate: Surrogate, loss: str, rng: np.random.Generator
+    clean: Tensor, surrogate: Surrogate, settings: Optimization, rng: np.random.Generator
 ) -> Callable[[Tensor], Tensor]:
-    if loss in ("untargeted", "targeted"):
+    if settings.loss in ("untargeted", "targeted"):
         logits = surrogate.compute_logits(clean)
-        if loss == "untargeted":
+        if settings.loss == "untargeted":
             return lambda images: cross_entropy(surrogate.compute_logits(images), logits.argmax(1))
         targets = torch.from_numpy(rng.integers(logits.shape[1], size=len(clean))).to(clean.device)
         return lambda images: -cross_entropy(surrogate.compute_logits(images), targets)
-    early = loss == "early_features" and surrogate.has_early_features
+    early = settings.loss == "early_features" and surrogate.has_early_features
     encode = surrogate.compute_early_features if early else surrogate.compute_embedding
     features = encode(clean)
-    if rng.random() < 0.5:  # toward another image's features
+    if settings.other_image_as_target:
         return lambda images: cosine_similarity(encode(images), features.roll(1, 0)).sum()
     return lambda images: (encode(images) - features).square().sum()
 

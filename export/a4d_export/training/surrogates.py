@@ -12,7 +12,7 @@ SURROGATES = (
     "resnet18.tv_in1k",
     "efficientnet_b0.ra_in1k",
     "mobilenetv3_large_100.ra_in1k",
-    "densenet121.ra_in1k",
+    "mobilenetv2_100.ra_in1k",
     "convnext_atto.d2_in1k",
     "deit_tiny_patch16_224.fb_in1k",
     "vit_tiny_patch16_224.augreg_in21k_ft_in1k",

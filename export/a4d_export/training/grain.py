@@ -1,0 +1,51 @@
+"""Simulated noise that belongs in a clean image: from a sensor, from film, and the speckle of radar or ultrasound."""
+
+import cv2
+import numpy as np
+
+from a4d.image.arrays import Pixels
+from a4d_export.training import edits
+from a4d_export.training.recipe import OriginalRecipe
+from a4d_export.training.sampling import sample_gaussian, sample_log_uniform
+
+
+def add_white_noise(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> Pixels:
+    """Stronger noise would contradict PGD at ε = 4, whose random start it resembles."""
+    return edits.add_levels(pixels, sample_gaussian(rng, pixels.shape) * rng.uniform(0.6, 1.4))
+
+
+def add_film_grain(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> Pixels:
+    """Spatially correlated noise in brightness, with weaker and coarser noise in colour."""
+    luma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape[:2]), (0, 0), rng.uniform(0.25, 1.0))
+    chroma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape), (0, 0), rng.uniform(0.8, 2))
+    amplitude = sample_log_uniform(rng, 0.8, 6)
+    chroma *= amplitude * rng.uniform(0, 0.7) / measure_rms(chroma)
+    return edits.add_levels(pixels, chroma + cv2.merge([luma * (amplitude / measure_rms(luma))] * 3))
+
+
+def add_camera_noise(rng: np.random.Generator, pixels: Pixels, recipe: OriginalRecipe) -> Pixels:
+    """Signal-dependent noise on a Bayer mosaic, demosaiced, with white balance gains and chroma smoothing."""
+    mosaic = (sample_gaussian(rng, pixels.shape[:2]) * 2000 + 32768).astype(np.uint16)
+    demosaicing = cv2.COLOR_BayerBG2RGB_EA if rng.random() < recipe.edge_aware_demosaicing else cv2.COLOR_BayerBG2RGB
+    noise = (cv2.cvtColor(mosaic, demosaicing).astype(np.float32) - 32768) / 2000
+    noise = cv2.transform(noise, np.diag([rng.uniform(1, 1.6), 1, rng.uniform(1, 1.6)]))
+    if rng.random() < recipe.chroma_denoising:
+        luma = cv2.transform(noise, np.full((3, 3), 1 / 3))
+        noise = luma + cv2.GaussianBlur(noise - luma, (0, 0), rng.uniform(0.7, 2.5))
+    gains = ((np.arange(256) + 24) / 128) ** rng.uniform(-0.7, 0.4) * sample_log_uniform(rng, 0.7, 5.5)
+    return edits.add_levels(pixels, noise * cv2.LUT(pixels, gains.astype(np.float32)))
+
+
+def add_speckle(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> Pixels:
+    """A grey image times the magnitude of a random complex field, between a linear and a logarithmic display."""
+    field = cv2.GaussianBlur(sample_gaussian(rng, (*pixels.shape[:2], 2)), (0, 0), rng.uniform(0.3, 1.3))
+    gain = np.hypot(field[..., 0], field[..., 1]) ** np.float32(rng.uniform(0.25, 1))
+    level = cv2.GaussianBlur(pixels[..., 1], (0, 0), rng.uniform(0.5, 4)) * np.float32(rng.uniform(0.3, 0.8))
+    return cv2.merge([edits.round_to_pixels((level + 10) * gain / gain.mean())] * 3)
+
+
+def measure_rms(values: np.ndarray) -> float:
+    return max(cv2.norm(values) / values.size**0.5, 1e-6)
+
+
+NOISES = {"white": add_white_noise, "film": add_film_grain, "camera": add_camera_noise, "speckle": add_speckle}

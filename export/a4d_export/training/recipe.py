@@ -1,0 +1,201 @@
+"""Every setting of a training run. It is stored with the weights.
+
+A float is a probability unless its comment or name says otherwise. A dictionary gives the relative weight of each
+alternative, and a pair is a range. Amplitudes are root mean squares (RMS) in 8-bit levels.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+Range = tuple[float, float]
+
+
+def _declare_weights(**weights: float) -> Any:
+    return field(default_factory=lambda: dict(weights))
+
+
+@dataclass(frozen=True)
+class PatternRecipe:
+    """How the bank of perturbation patterns is optimized on surrogate classifiers."""
+
+    batch_count: int = 120
+    batch_size: int = 3
+    sources: tuple[str, ...] = ("nips17",)
+    sizes: dict[str, float] = _declare_weights(input=0.72, small=0.1, large=0.18)
+    resize_modes: dict[str, float] = _declare_weights(bilinear=0.65, bicubic=0.3, nearest=0.05)
+    updates: dict[str, float] = _declare_weights(sign=0.72, normalized=0.1, adam=0.18)
+    losses: dict[str, float] = _declare_weights(untargeted=0.42, targeted=0.2, embedding=0.24, early_features=0.14)
+    step_counts: tuple[tuple[int, float], ...] = ((1, 0.1), (3, 0.12), (6, 0.28), (10, 0.4), (30, 0.1))
+    antialias: float = 0.6
+    unbounded: float = 0.06
+    momentum: float = 0.3
+    random_start: float = 0.6
+    gradient_blur: float = 0.14
+    random_zoom: float = 0.15
+    achromatic: float = 0.14
+    grey_photo_if_achromatic: float = 0.5
+    other_image_as_target: float = 0.5
+
+
+@dataclass(frozen=True)
+class OriginalRecipe:
+    """How a clean image is made from a source image, before any attack."""
+
+    drawing: float = 0.04
+    framings: dict[str, float] = _declare_weights(input=0.3, thumbnail=0.08, native=0.38, resized=0.17, upscaled=0.07)
+    large: float = 0.14  # of the native, resized and upscaled framings
+    native_input: float = 0.12  # a 224-pixel image is a crop, not a reduction
+    resizers: dict[str, float] = field(
+        default_factory=lambda: {
+            "Pillow bicubic": 5.0,
+            "Pillow bilinear": 2.0,
+            "Pillow Lanczos": 1.0,
+            "Pillow nearest": 1.8,
+            "OpenCV linear": 2.0,
+            "OpenCV cubic": 0.8,
+            "OpenCV area": 1.0,
+            "OpenCV Lanczos": 0.4,
+        }
+    )
+    flip: float = 0.5
+    channel_permutation: float = 0.1
+    colour_cast: float = 0.05
+    saturation: float = 0.1
+    brightness: float = 0.12
+    noises: dict[str, float] = _declare_weights(none=0.84, camera=0.04, white=0.045, film=0.065, speckle=0.01)
+    edge_aware_demosaicing: float = 0.5
+    chroma_denoising: float = 0.6
+    grey: float = 0.1
+    filters: dict[str, float] = _declare_weights(none=0.89, unsharp_mask=0.06, sharpen_kernel=0.015, blur=0.035)
+    palettes: dict[str, float] = _declare_weights(none=0.94, web=0.02, bilevel=0.003, dithered=0.024, plain=0.013)
+    median_cut: float = 0.3
+    normal_map: float = 0.015
+    compressed: float = 0.1
+
+
+@dataclass(frozen=True)
+class HandlingRecipe:
+    """The chain of steps that both images of a pair go through, in this order."""
+
+    untouched: float = 0.3  # skips every step
+    first_compression: float = 0.36
+    rescale: float = 0.27
+    integer_scale: float = 0.35
+    scales: Range = (0.5, 3.0)
+    crop: float = 0.27
+    framings: dict[str, float] = _declare_weights(none=0.66, border=0.11, letterbox=0.03, page=0.12, photo=0.08)
+    full_hd_canvas: float = 0.08
+    second_compression: float = 0.22
+    webp: float = 0.1
+    low_quality: float = 0.35
+    full_chroma: float = 0.15
+    clip_resize: float = 0.1  # the view uses the resize of files with CLIP
+
+
+@dataclass(frozen=True)
+class AttackRecipe:
+    """How the attacked image of a pair is made."""
+
+    kinds: dict[str, float] = _declare_weights(
+        matched=0.06,
+        transferred=0.55,
+        enlarged=0.08,
+        cloak=0.04,
+        synthetic=0.06,
+        stripes=0.03,
+        patch=0.09,
+        scaling=0.09,
+    )
+    variants: dict[str, float] = _declare_weights(none=0.71, achromatic=0.09, random_start=0.14, edges=0.06)
+    achromatic_on_grey: float = 0.35
+    pattern_transposition: float = 0.3
+    pattern_channel_permutation: float = 0.15
+    thumbnail_pattern: float = 0.5
+    saturated_enlargement: float = 0.5
+    local_cloak: float = 0.4
+    synthetic_white: float = 0.35
+    synthetic_binary: float = 0.4
+    synthetic_band_pass: float = 0.3
+    vertical_stripes: float = 0.8
+    white_noise_patch: float = 0.4
+    translucent_patch: float = 0.25
+    scaling_filters: dict[str, float] = _declare_weights(nearest=0.34, linear=0.33, cubic=0.33)
+    scaling_integer_factor: float = 0.7
+    scaling_text: float = 0.65
+    # An attack is no weaker than the root sum of squares of those that apply: a fainter one could not be learned.
+    min_amplitudes: dict[str, float] = _declare_weights(
+        input=1.0, native=1.7, thumbnail=3.5, achromatic=3.8, synthetic=2.3, enlarged=1.5, cloak=3.3, noisy=3.0,
+        palette=6.0, random_start=1.0, unsharp_mask=2.5, sharpen_kernel=3.0, rescaled=3.2, reduced=4.5, pasted=3.0,
+        compressed=4.4, strongly_compressed=4.4,
+    )  # fmt: skip
+    max_amplitude: float = 15.0
+    amplitude_skew: float = 1.5  # an exponent; above 1, it favours weak attacks
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The steps of one round. Each reads up to `tile_count` tiles of a view, and `block_count` of a tile's 49 blocks."""
+
+    step_count: int
+    pairs_per_step: int
+    tile_count: int
+    block_count: int
+
+
+@dataclass(frozen=True)
+class SensitiveRecipe:
+    """The optimization of the sensitive branch."""
+
+    bags: Stage = Stage(step_count=140, pairs_per_step=48, tile_count=6, block_count=12)
+    whole_views: Stage = Stage(step_count=70, pairs_per_step=32, tile_count=512, block_count=14)
+    whole_view_fraction: float = 0.3  # the last rounds use that stage
+    learning_rate: float = 0.006
+    false_positive_cost: float = 4.0
+    tile_loss_weight: float = 0.3
+    screen_loss_weight: float = 0.15
+    min_priority: float = 0.08  # a pair is replayed in proportion to this plus its last loss, up to 1
+
+
+@dataclass(frozen=True)
+class RobustRecipe:
+    """The optimization of the robust branch, and the attacker that it is trained against."""
+
+    step_count: int = 40  # in each round
+    tile_count: int = 3  # in a bag
+    block_count: int = 14  # of each tile
+    attacked_bag_count: int = 20
+    clean_bag_count: int = 60
+    learning_rate: float = 0.006
+    false_positive_cost: float = 12.0
+    min_amplitude: float = 4.5
+    attack_steps: int = 7
+    relative_bounds: Range = (0.25, 0.5)  # of the tile's amplitude
+    max_bound: float = 4.0  # in levels
+    random_start: float = 0.5
+    min_priority: float = 0.04
+    false_alarm_share: float = 0.3  # of the detector's false alarms
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int = 0
+    rounds: int = 100
+    pairs_per_round: int = 480
+    replay_rounds: int = 26  # the most recent rounds, whose pairs stay in memory
+    validation_pair_count: int = 1000
+    validation_interval: int = 12  # in rounds
+    validation_image_step: int = 12  # every 12th source image is held out
+    alignment_image_count: int = 3000
+    warm_up_rounds: float = 0.5
+    decay_fraction: float = 0.55
+    weight_decay: float = 0.02
+    patterns: PatternRecipe = field(default_factory=PatternRecipe)
+    originals: OriginalRecipe = field(default_factory=OriginalRecipe)
+    handling: HandlingRecipe = field(default_factory=HandlingRecipe)
+    attacks: AttackRecipe = field(default_factory=AttackRecipe)
+    sensitive: SensitiveRecipe = field(default_factory=SensitiveRecipe)
+    robust: RobustRecipe = field(default_factory=RobustRecipe)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
