@@ -1,0 +1,46 @@
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+
+from a4d_export.sources import ImageSource
+from a4d_export.training.corpus import load_corpora
+from a4d_export.training.pairs import generate_pairs
+from a4d_export.training.pattern_bank import Pattern
+from a4d_export.training.recipe import Recipe
+from a4d_export.training.scaling import FILTERS, hide_payload
+
+RECIPE = Recipe()
+
+
+@pytest.fixture(scope="module")
+def corpora(small_photo_directory, tmp_path_factory):
+    sources = [ImageSource("samples", "photos", sorted(small_photo_directory.iterdir()), 1.0)]
+    return load_corpora(sources, tmp_path_factory.mktemp("corpus"), 3, 0)
+
+
+def test_validation_images_are_held_out(corpora):
+    training, validation = (set(corpus.files["samples"]) for corpus in corpora)
+    assert (len(training), len(validation), training & validation) == (5, 2, set())
+
+
+@pytest.mark.parametrize("kind", RECIPE.attacks.kinds)
+def test_each_kind_gives_seeded_pairs_that_differ_by_their_amplitudes(corpora, photos, kind):
+    patterns = [Pattern(np.random.default_rng(0).integers(-127, 128, (224, 224, 3), np.int8), photos[0])]
+    recipe = replace(RECIPE, attacks=replace(RECIPE.attacks, kinds={kind: 1.0}))
+    first, second = (generate_pairs(np.random.default_rng(1), corpora[0], patterns, recipe, 4) for _ in range(2))
+    for pair, repeated in zip(first, second):
+        assert kind in pair.tags and np.array_equal(pair.tiles, repeated.tiles)
+        change = pair.tiles[1].astype(float) - pair.tiles[0]
+        assert np.allclose(np.sqrt(np.square(change).mean((1, 2))), pair.amplitudes, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_scaling_attack_moves_the_reduced_image_toward_its_payload(name, monkeypatch):
+    monkeypatch.setattr("a4d_export.training.scaling.FACTORS", (8, 8))
+    recipe = replace(RECIPE.attacks, scaling_filters={name: 1.0}, scaling_text=0.0, scaling_integer_factor=1.0)
+    host, payload = np.full((256, 256, 3), 60, np.uint8), np.full((64, 64, 3), 160, np.uint8)
+    attacked = hide_payload(np.random.default_rng(0), host, payload, recipe)
+    assert cv2.resize(attacked, (32, 32), interpolation=FILTERS[name]).min() >= 85
+    assert (attacked == host).mean() >= 0.75
