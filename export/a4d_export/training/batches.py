@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 
 def sample_bag(rng: np.random.Generator, pair: Pair, size: int, block_count: int) -> Pair:
-    """Draw up to `size` tiles, equally from the resized image and the crops. One holds the perturbation, if that is local."""
+    """Draw up to `size` tiles, equally from the resized image and the crops. At least one holds the perturbation."""
     groups, amplitudes = pair.groups[0], pair.amplitudes
     weights = (groups / np.maximum(groups.sum(1, keepdims=True), 1)).sum(0)
     keys = np.log(weights + 1e-30) + rng.gumbel(size=len(weights))

@@ -135,7 +135,7 @@ class AttackRecipe:
 
 @dataclass(frozen=True)
 class Stage:
-    """The steps of one round. Each reads up to `tile_count` tiles of a view, and `block_count` of a tile's 49 blocks."""
+    """The steps of one round. Each reads up to `tile_count` tiles of a view, and `block_count` blocks of a tile."""
 
     step_count: int
     pairs_per_step: int

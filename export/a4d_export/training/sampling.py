@@ -25,7 +25,7 @@ def choose_weighted(rng: np.random.Generator, weights: Mapping[T, float]) -> T:
 def sample_region(
     rng: np.random.Generator, array: np.ndarray, height: int, width: int, alignment: int = 1
 ) -> np.ndarray:
-    """A height×width region whose origin is a multiple of `alignment`. A smaller `array` is repeated in mirror image."""
+    """A height×width region whose origin is a multiple of `alignment`. A smaller `array` is mirrored."""
     spare = (array.shape[0] - height, array.shape[1] - width)
     top, left = (alignment * int(rng.integers(max(extent, 0) // alignment + 1)) for extent in spare)
     region = np.ascontiguousarray(array[top : top + height, left : left + width])

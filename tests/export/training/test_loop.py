@@ -27,12 +27,12 @@ RECIPE = Recipe(
     sensitive=SensitiveRecipe(Stage(60, 16, 4, 8), Stage(10, 8, 512, 8), whole_view_fraction=0.5),
     robust=RobustRecipe(step_count=2, attacked_bag_count=4, clean_bag_count=8),
 )
-HELD_OUT_PHOTOS = ("astronaut.png", "rocket.jpg")
+HELD_OUT_PHOTOS = ("astronaut", "rocket")
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    images = [np.asarray(load_sample_photo(name)) for name in ("coffee.png", "chelsea.png", "motorcycle_left.png")]
+    images = [load_sample_photo(name) for name in ("coffee", "chelsea", "motorcycle_left")]
     directory = save_images([*images, *(image[::-1] for image in images)], tmp_path_factory.mktemp("training") / "all")
     return [ImageSource("samples", "photos", sorted(directory.iterdir()), 1.0)]
 
@@ -50,7 +50,7 @@ def test_surrogates_exclude_the_evaluation_models():
 
 @pytest.mark.slow
 def test_training_separates_noise_on_held_out_photos(run):
-    rng, photos = np.random.default_rng(0), [np.asarray(load_sample_photo(name)) for name in HELD_OUT_PHOTOS]
+    rng, photos = np.random.default_rng(0), [load_sample_photo(name) for name in HELD_OUT_PHOTOS]
     crops = np.stack(
         [photos[i % 2][y : y + 224, x : x + 224] for i, (y, x) in enumerate(rng.integers(200, size=(40, 2)))]
     )
