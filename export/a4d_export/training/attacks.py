@@ -55,7 +55,10 @@ def add_perturbation(
     rng: np.random.Generator, pixels: Pixels, noise: np.ndarray, tags: Collection[str], recipe: AttackRecipe
 ) -> Pixels:
     """Add `noise` at a random amplitude, no weaker than the recipe allows for `tags`."""
-    weakest = min(math.hypot(*(recipe.min_amplitudes.get(tag, 0) for tag in sorted(tags))), recipe.max_amplitude)
+    floors = [recipe.min_amplitudes.get(tag, 0) for tag in sorted(tags)]
+    rows = noise[::8]  # The correlation between neighbouring pixels is 0 for white noise, and near 1 for a cloak.
+    correlation = max(1 - (measure_rms(np.diff(rows, axis=1)) / measure_rms(rows)) ** 2 / 2, 0)
+    weakest = min(math.hypot(*floors, recipe.smooth_min_amplitude * correlation**3), recipe.max_amplitude)
     amplitude = weakest * (recipe.max_amplitude / weakest) ** rng.random() ** recipe.amplitude_skew
     attacked = edits.add_levels(pixels, noise * (amplitude / measure_rms(noise)))
     if "cloak" in tags and rng.random() < recipe.local_cloak:  # as on a face

@@ -13,7 +13,7 @@ from a4d_export.network.tiles import CELL_SIZE, CELL_VALUE_COUNT
 from a4d_export.training.noise import OPPONENT_COLOURS
 
 # The initial response to a change of one level. The robust branch starts out insensitive to it.
-SENSITIVE_GAIN, ROBUST_GAIN = 3.0, 0.5
+SENSITIVE_GAIN, ROBUST_GAIN = 3.0, 0.3
 # Fixed filters that are zero where neighbouring pixels are equal, as in a palette image, or equal in chroma, as in a
 # decoded JPEG. A perturbation leaves few such pixels.
 ACROSS, DOWN, CHECKER = ((1, -1), (0, 0)), ((1, 0), (-1, 0)), ((1, -1), (-1, 1))
@@ -56,7 +56,7 @@ class HighPassFilters(nn.Module):
     def right_inverse(self, weight: Tensor) -> Tensor:
         """Return the initial mixing: one basis function for each filter, with a little of the others."""
         count, size = len(weight) - len(self.fixed), len(self.basis)
-        return torch.eye(size)[torch.randperm(max(count, size))[:count] % size] + 0.08 * torch.randn(count, size)
+        return torch.eye(size)[torch.randperm(max(count, size))[:count] % size] + 0.01 * torch.randn(count, size)
 
 
 def build_trainable_network() -> ResidualNetwork:

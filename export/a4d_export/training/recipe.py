@@ -43,7 +43,7 @@ class OriginalRecipe:
     """How a clean image is made from a source image, before any attack."""
 
     drawing: float = 0.04
-    framings: dict[str, float] = _declare_weights(input=0.3, thumbnail=0.08, native=0.38, resized=0.17, upscaled=0.07)
+    framings: dict[str, float] = _declare_weights(input=0.42, thumbnail=0.08, native=0.35, resized=0.11, upscaled=0.04)
     large: float = 0.14  # of the native, resized and upscaled framings
     native_input: float = 0.12  # a 224-pixel image is a crop, not a reduction
     resizers: dict[str, float] = field(
@@ -101,13 +101,13 @@ class AttackRecipe:
         matched=0.06,
         transferred=0.55,
         enlarged=0.08,
-        cloak=0.04,
+        cloak=0.03,
         synthetic=0.06,
         stripes=0.03,
         patch=0.09,
         scaling=0.09,
     )
-    variants: dict[str, float] = _declare_weights(none=0.71, achromatic=0.09, random_start=0.14, edges=0.06)
+    variants: dict[str, float] = _declare_weights(none=0.72, achromatic=0.12, random_start=0.13, edges=0.03)
     achromatic_on_grey: float = 0.35
     pattern_transposition: float = 0.3
     pattern_channel_permutation: float = 0.15
@@ -125,12 +125,13 @@ class AttackRecipe:
     scaling_text: float = 0.65
     # An attack is no weaker than the root sum of squares of those that apply: a fainter one could not be learned.
     min_amplitudes: dict[str, float] = _declare_weights(
-        input=1.0, native=1.7, thumbnail=3.5, achromatic=3.8, synthetic=2.3, enlarged=1.5, cloak=3.3, noisy=3.0,
+        input=1.1, native=1.7, thumbnail=3.5, achromatic=4.2, synthetic=2.3, cloak=2.5, noisy=4.0,
         palette=6.0, random_start=1.0, unsharp_mask=2.5, sharpen_kernel=3.0, rescaled=3.2, reduced=4.5, pasted=3.0,
         compressed=4.4, strongly_compressed=4.4,
     )  # fmt: skip
+    smooth_min_amplitude: float = 3.0  # a further term for a smooth perturbation
     max_amplitude: float = 15.0
-    amplitude_skew: float = 1.5  # an exponent; above 1, it favours weak attacks
+    amplitude_skew: float = 1.4  # an exponent; above 1, it favours weak attacks
 
 
 @dataclass(frozen=True)
@@ -149,8 +150,8 @@ class SensitiveRecipe:
 
     bags: Stage = Stage(step_count=140, pairs_per_step=48, tile_count=6, block_count=12)
     whole_views: Stage = Stage(step_count=70, pairs_per_step=32, tile_count=512, block_count=14)
-    whole_view_fraction: float = 0.3  # the last rounds use that stage
-    learning_rate: float = 0.006
+    whole_view_fraction: float = 0.25  # the last rounds use that stage
+    learning_rate: float = 0.005
     false_positive_cost: float = 4.0
     tile_loss_weight: float = 0.3
     screen_loss_weight: float = 0.15
@@ -161,16 +162,16 @@ class SensitiveRecipe:
 class RobustRecipe:
     """The optimization of the robust branch, and the attacker that it is trained against."""
 
-    step_count: int = 40  # in each round
+    step_count: int = 32  # in each round
     tile_count: int = 3  # in a bag
     block_count: int = 14  # of each tile
     attacked_bag_count: int = 20
     clean_bag_count: int = 60
     learning_rate: float = 0.006
-    false_positive_cost: float = 12.0
-    min_amplitude: float = 4.5
-    attack_steps: int = 7
-    relative_bounds: Range = (0.25, 0.5)  # of the tile's amplitude
+    false_positive_cost: float = 6.0
+    min_amplitude: float = 5.0
+    attack_steps: int = 6
+    relative_bounds: Range = (0.15, 0.42)  # of the tile's amplitude
     max_bound: float = 4.0  # in levels
     random_start: float = 0.5
     min_priority: float = 0.04
@@ -183,12 +184,12 @@ class Recipe:
     rounds: int = 100
     pairs_per_round: int = 480
     replay_rounds: int = 26  # the most recent rounds, whose pairs stay in memory
-    validation_pair_count: int = 1000
-    validation_interval: int = 12  # in rounds
+    validation_pair_count: int = 600
+    validation_interval: int = 20  # in rounds
     validation_image_step: int = 12  # every 12th source image is held out
     alignment_image_count: int = 3000
     warm_up_rounds: float = 0.5
-    decay_fraction: float = 0.55
+    decay_fraction: float = 0.6
     weight_decay: float = 0.02
     patterns: PatternRecipe = field(default_factory=PatternRecipe)
     originals: OriginalRecipe = field(default_factory=OriginalRecipe)

@@ -15,7 +15,9 @@ from a4d_export.training.pairs import Pair
 from a4d_export.training.recipe import RobustRecipe
 
 # After one of these, a perturbation is too like texture or grain to be told from it with a margin.
-EXCLUDED_TAGS = frozenset({"compressed", "rescaled", "achromatic", "cloak", "enlarged", "scaling", "palette", "patch"})
+EXCLUDED_TAGS = frozenset(
+    {"compressed", "rescaled", "achromatic", "cloak", "enlarged", "scaling", "palette", "patch", "edges"}
+)
 
 
 def is_robust_example(pair: Pair, recipe: RobustRecipe) -> bool:
