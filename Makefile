@@ -7,7 +7,7 @@ BUDGET ?= default
 SEED ?= 0
 DATA ?= build/data
 MODELS := $(foreach method,paper fused fast,build/models/$(method)-fp32.onnx build/models/$(method)-int8.onnx)
-MODEL_SOURCES := $(wildcard $(addsuffix /*.py,calibrate/* export/* export/*/graph) export/*/*/*.npz)
+MODEL_SOURCES := $(wildcard $(addsuffix /*.py,calibrate/* export/* export/*/graph export/*/network) export/*/*/*.npz)
 # A prefix that holds ONNX Runtime, libjpeg-turbo, libpng, libwebp, zlib, libexif and nlohmann_json.
 CPP_DEPS ?= build/cpp-deps
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
@@ -18,7 +18,7 @@ CMAKE := cmake -S runtime/cpp -DCMAKE_PREFIX_PATH=$(abspath $(CPP_DEPS))
 RAY_TESTS := tests/runtime/test_ray_scan.py
 CPP_SOURCES := $(shell find runtime/cpp examples/cpp -name '*.[ch]pp')
 
-.PHONY: demo test test-quick lint format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive residual builtin bundled data
+.PHONY: demo test test-quick lint format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
 .PRECIOUS: $(VENV)/.installed-%
 
 # The stamp's name lists the extras.
@@ -120,34 +120,37 @@ bench: $(patsubst %,build/models/%.onnx,fast-fp32 fused-int8)
 	$(BIN)/a4d bench $< --beside $(filter-out $<,$^) --peers --threads 2 --size 1920x1080,4000x3000 \
 		$(if $(FILES),--files "$(FILES)") -o build/bench
 
+# The baseline is the last release, which imports cykooz.resizer.
 bench-interfaces: $(DEV) cpp
-	mkdir -p build/baseline && git archive e894ab1 runtime/a4d | tar -x -C build/baseline
-	$(BIN)/python -m a4d_eval.bench.interfaces --baseline build/baseline/runtime tests/runtime/model/saved/format-1.onnx \
+	mkdir -p build/baseline && git archive 466b095 runtime/a4d | tar -x -C build/baseline
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt cykooz.resizer
+	$(BIN)/python -m a4d_eval.bench.interfaces --baseline build/baseline/runtime $(if $(QUICK),--quick) \
 		$(if $(FILES),--files "$(FILES)")
 
 data: | $(DEMO)
 	$(BIN)/python -m a4d_export.fetch --data "$(DATA)" $(if $(ROLE),--role $(ROLE))
 
 STUDY = $(BIN)/python -m a4d_eval.studies --data "$(DATA)" --build build/models --results docs/results \
-	--budget $(BUDGET) $(if $(CLASSIFIERS),--classifiers $(CLASSIFIERS))
+	--budget $(BUDGET) $(if $(CLASSIFIERS),--classifiers $(CLASSIFIERS)) $(if $(DETECTOR),--detector "$(DETECTOR)")
 
 reproduce: data build/models/paper-fp32.onnx
 	$(STUDY) tiny-imagenet photos
 
-threats: data $(patsubst %,build/models/%.onnx,fast-fp32 fast-int8 fused-fp32)
-	$(STUDY) threats
+threats: data
+	$(STUDY) threats false-alarms
 
-adaptive: data build/models/fast-fp32.onnx | $(DEMO)
-	test -f build/private.npz || $(MAKE) residual SEED=1 WEIGHTS=build/private.npz
-	$(BIN)/a4d export --method fast --weights build/private.npz -o build/models/private-fp32.onnx
-	$(STUDY) adaptive
+adaptive: data build/models/fused-fp32.onnx
+	$(STUDY) evasion bypass fused
+
+sanitizing: data
+	$(STUDY) sanitizer-accuracy sanitizer-attacks sanitizer-scaling
 
 residual: data | $(DEMO)
-	$(BIN)/python -m a4d_export train --data "$(DATA)" --seed $(SEED) $(if $(WEIGHTS),--weights "$(WEIGHTS)") \
+	$(BIN)/python -m a4d_export --data "$(DATA)" --seed $(SEED) $(if $(WEIGHTS),--weights "$(WEIGHTS)") \
 		$(if $(ROUNDS),--rounds $(ROUNDS))
 
 bundled: $(DEMO)
 	$(BIN)/a4d export --method fast -o runtime/a4d/model/bundled.onnx
 
 builtin: data | $(DEMO)
-	$(BIN)/python -m a4d_export builtin --data "$(DATA)" $(if $(CLIP),--clip $(CLIP))
+	$(BIN)/python -m a4d_export.measure --data "$(DATA)" $(if $(CLIP),--clip $(CLIP))

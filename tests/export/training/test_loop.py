@@ -7,7 +7,7 @@ import torch
 
 import a4d
 from a4d_eval.attacks.classifiers import PAPER_CLASSIFIERS
-from a4d_eval.attacks.custom import EMBEDDING_ENCODER
+from a4d_eval.attacks.encoders import EMBEDDING_ENCODER
 from a4d_eval.reporting.metrics import compute_auroc
 from a4d_export.sources import ImageSource
 from a4d_export.training import loop
