@@ -33,6 +33,7 @@ class _Worker:
     """One PDFium process. Each message in either direction is a line of JSON, followed by any binary payload."""
 
     def __init__(self) -> None:
+        self.has_job = False
         command = [sys.executable, "-P", str(WORKER_SCRIPT)]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
@@ -42,7 +43,7 @@ class _Worker:
         return self._process.poll() is None
 
     def send_job(self, content: bytes, limits: Limits, options: dict[str, Any]) -> None:
-        self._limits = limits
+        self._limits, self.has_job = limits, True
         with suppress(BrokenPipeError):  # the next read reports the worker's exit
             header = json.dumps(asdict(limits) | options | {"byte_count": len(content)})
             self._process.stdin.writelines([header.encode(), b"\n", content])
@@ -51,7 +52,9 @@ class _Worker:
     def read_message(self) -> dict[str, Any]:
         if not (line := self._process.stdout.readline()):
             raise self._build_exit_error()
-        if "error" in (message := json.loads(line)):
+        message = json.loads(line)
+        self.has_job = bool(message) and "error" not in message
+        if "error" in message:
             raise ImageError(message["error"])
         return message
 
@@ -98,7 +101,7 @@ def read_pdf_frames(
 
 @contextmanager
 def _borrow_worker() -> Iterator[_Worker]:
-    """A worker is reused only after a job that ran to its end."""
+    """A worker is reused only if its job ended, with the last frame or with an error message."""
     idle = _idle_workers[os.getpid()]
     try:
         while not (worker := idle.pop()).is_running():
@@ -107,10 +110,11 @@ def _borrow_worker() -> Iterator[_Worker]:
         worker = _Worker()
     try:
         yield worker
-    except BaseException:
-        worker.stop()
-        raise
-    idle.append(worker)
+    finally:
+        if worker.has_job:
+            worker.stop()
+        else:
+            idle.append(worker)
 
 
 @atexit.register

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from a4d.errors import A4dError, format_error
 from a4d.server.access import check_loopback
 from a4d.server.audit import send_audit_log_to_stdout
-from a4d.server.protocol import HttpProtocol
+from a4d.server.protocol import HEADER_TIMEOUT_SECONDS, HttpProtocol
 
 # After SIGTERM, requests are still served for this long, and each response closes its connection.
 DRAIN_SECONDS = 1
@@ -48,6 +48,7 @@ def run_server(app: FastAPI, host: str, port: int, allow_unauthenticated: bool =
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        timeout_keep_alive=HEADER_TIMEOUT_SECONDS,  # above httpx's 5 seconds, so that the client closes first
         timeout_lame_duck=DRAIN_SECONDS,
     )
     send_audit_log_to_stdout()
