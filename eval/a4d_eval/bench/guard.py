@@ -26,6 +26,7 @@ from a4d.guard import Policy
 from a4d.image.data_url import encode_data_url
 from a4d.image.decode import read_native_frame
 from a4d.scan import find_images
+from a4d.server import UPLOAD_LIMITS
 from a4d_eval.bench.documents import make_empty_pdf, make_scanned_pdf, make_typeset_pdf
 from a4d_eval.bench.inputs import encode_jpeg, make_frame
 from a4d_eval.bench.timing import measure_milliseconds, run_interleaved_benchmark
@@ -171,7 +172,7 @@ def measure_pdfs(options: argparse.Namespace) -> Rows:
         ),
     } | {str(directory): sorted(directory.rglob("*.pdf")) for directory in options.pdfs}
     rows = []
-    with Detector(options.model) as detector:
+    with Detector(options.model, limits=UPLOAD_LIMITS) as detector:
         for name, files in file_sets.items():
             results = list(detector.score_many(files))
             scored = [result.adversarial for result in results if not result.error]

@@ -210,9 +210,10 @@ def test_sigterm_under_load_loses_no_accepted_request(photos):
         assert process.wait(60) == 0 and set(statuses) == {200}
 
 
-def test_schemathesis_finds_no_server_error(client, tmp_path):
+@pytest.mark.parametrize("example_count", [8, pytest.param(200, marks=pytest.mark.soak)])
+def test_schemathesis_finds_no_server_error(client, tmp_path, example_count):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-    options = "--checks", checks, "--max-examples", 25, "--seed", 0
+    options = "--checks", checks, "--max-examples", example_count, "--seed", 0
     url = client.base_url.join("/openapi.json")
     process = run_command(Path(sys.executable).with_name("schemathesis"), "run", url, *options, cwd=tmp_path)
     assert process.returncode == 0, process.stdout
