@@ -8,7 +8,7 @@ import io
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -29,7 +29,7 @@ from a4d.scan import find_images
 from a4d.server import UPLOAD_LIMITS
 from a4d_eval.bench.documents import make_empty_pdf, make_scanned_pdf, make_typeset_pdf
 from a4d_eval.bench.inputs import encode_jpeg, make_frame
-from a4d_eval.bench.timing import measure_milliseconds, run_interleaved_benchmark
+from a4d_eval.bench.timing import Call, measure_milliseconds, run_interleaved_benchmark
 from a4d_eval.datasets.samples import list_sample_photos
 from a4d_eval.environment import get_machine_name
 
@@ -86,7 +86,7 @@ def measure_speed(options: argparse.Namespace) -> Rows:
     with start_server(options.model) as (port, _), Detector(options.model) as detector:
         for name, (content, media_type) in inputs.items():
             with closing(HTTPConnection("127.0.0.1", port)) as connection:
-                calls = {
+                calls: dict[str, Call] = {
                     "/v1/score": partial(post_body, connection, "/v1/score", content),
                     "/v1/guard": partial(post_body, connection, "/v1/guard", make_chat_body(content, media_type)),
                     "Python": partial(detector.score, content),
@@ -161,7 +161,7 @@ def measure_policies(options: argparse.Namespace) -> Rows:
 def measure_pdfs(options: argparse.Namespace) -> Rows:
     attacked = [read_native_frame(path) for path in list_images(options.data / "attacked")]
     photos = list_images(options.data / "imagenet")[: options.count]
-    file_sets = {
+    file_sets: dict[str, Iterable[Any]] = {
         "Published attacks, alone": attacked,
         "Published attacks, each in a typeset PDF": (make_typeset_pdf([x], seed) for seed, x in enumerate(attacked)),
         "Typeset, 1 to 3 pages, with a photo": (
@@ -170,7 +170,8 @@ def measure_pdfs(options: argparse.Namespace) -> Rows:
         "Simulated scans, a third with a photo": (
             make_scanned_pdf(make_typeset_pdf([path] * (seed % 3 == 0), seed), seed) for seed, path in enumerate(photos)
         ),
-    } | {str(directory): sorted(directory.rglob("*.pdf")) for directory in options.pdfs}
+        **{str(directory): sorted(directory.rglob("*.pdf")) for directory in options.pdfs},
+    }
     rows = []
     with Detector(options.model, limits=UPLOAD_LIMITS) as detector:
         for name, files in file_sets.items():

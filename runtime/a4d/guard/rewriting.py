@@ -40,9 +40,9 @@ def sanitize_file(content: bytes, admission: Admission) -> tuple[bytes, str]:
 
 def replace_media(request: Mapping[str, Any], replacements: list[tuple[Media, bytes, str]]) -> dict[str, Any]:
     """Return a copy of `request` in which each `Media` has the given content and media type."""
-    rewritten = deepcopy(dict(request))
+    rewritten: Any = deepcopy(dict(request))
     for media, content, media_type in replacements:
-        parent: Any = reduce(getitem, media.path[:-1], rewritten)
+        parent = reduce(getitem, media.path[:-1], rewritten)
         parent[media.path[-1]] = encode_data_url(content, media_type) if media.is_data_url else encode_base64(content)
         if not isinstance(parent, dict):
             continue

@@ -1,5 +1,7 @@
 """Health checks and metrics."""
 
+from typing import Any
+
 from fastapi import FastAPI, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -20,9 +22,9 @@ def add_routes(app: FastAPI, uploads: UploadService) -> None:
             raise HTTPException(503, "shutting down" if app.state.is_stopping() else "overloaded")
         return {"status": "ready"}
 
-    metrics_responses = {200: {"content": {"text/plain": {}}}, 401: schemas.ERROR_RESPONSES[401]}
+    responses: dict[int | str, Any] = {200: {"content": {"text/plain": {}}}, 401: schemas.ERROR_RESPONSES[401]}
 
-    @app.get("/metrics", response_class=Response, responses={**metrics_responses})
+    @app.get("/metrics", response_class=Response, responses=responses)
     async def get_metrics() -> Response:
         """Prometheus metrics."""
         return Response(generate_latest(uploads.metrics.registry), media_type=CONTENT_TYPE_LATEST)
