@@ -43,7 +43,7 @@ def client(server):
 @pytest.fixture(scope="session")
 def keyed_client(audit_log_path):
     """A client, with the key, of a server that is configured through its environment and sanitizes every image."""
-    variables = f"A4D_API_KEY={API_KEY}\n", "A4D_SANITIZE_ALL=true", "A4D_BLOCK_RATE=0.001", "A4D_MAX_IMAGES=50"
+    variables = f"A4D_API_KEY={API_KEY}\n", "A4D_SANITIZE_ALL=true", "A4D_MAX_IMAGES=50"
     command = "env", *variables, "A4D_MAX_BYTES=2000000", *A4D, "serve", "--backend", "cpu", "--max-images", 3
     with start_logged_server(audit_log_path.with_name("keyed.jsonl"), *command) as (client, _):
         client.headers["x-api-key"] = API_KEY

@@ -44,6 +44,12 @@ def test_a_host_beyond_loopback_needs_a_key():
             check_loopback(host)
 
 
+def test_block_rate_above_the_false_alarm_rate_is_refused():
+    assert_usage_error(
+        run_cli("serve", "--port", 0, "--backend", "cpu", "--block-rate", 0.5, timeout=120), "block_rate"
+    )
+
+
 def test_options_come_from_the_environment_unless_they_are_given(monkeypatch, capsys):
     variables = {
         "MODEL": "a.onnx",
