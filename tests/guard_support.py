@@ -15,7 +15,7 @@ def make_clean_photo():
 
 
 def make_attacked_photo():
-    return add_binary_noise(make_clean_photo(), 16)
+    return add_binary_noise(make_clean_photo(), 8)
 
 
 def encode_base64(content):
