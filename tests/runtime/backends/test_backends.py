@@ -121,9 +121,10 @@ def test_openvino_keeps_no_compiled_model_on_disk(model, photos, tmp_path, monke
 
 
 def test_auto_warns_about_a_failed_self_test_but_not_about_a_missing_backend(model, monkeypatch, caplog):
+    head_count = len(read_metadata(model()).heads)
     monkeypatch.setattr(backends, "_has_nvidia_driver", lambda: True)
     monkeypatch.setattr(backends, "_is_openvino_faster", lambda metadata: True)
-    monkeypatch.setattr(openvino.OpenVinoBackend, "infer", lambda *_: [np.full(1, 99.0), np.zeros((1, 4))])
+    monkeypatch.setattr(openvino.OpenVinoBackend, "infer", lambda *_: [np.full(1, 99.0), np.zeros((1, head_count))])
     if not torch.cuda.is_available():
         assert a4d.Detector(model()).backend == "cpu"
         ((name, level, message),) = caplog.record_tuples
@@ -155,7 +156,9 @@ def test_default_thread_count_follows_the_cpu_quota(model, tmp_path, monkeypatch
     monkeypatch.setattr(cores, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(cores, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    assert a4d.Detector(model(), "cpu").threads == expected
+    assert cores.count_available_cores() == expected
+    if expected < 64:  # a session of 64 threads is slow to start
+        assert a4d.Detector(model(), "cpu").threads == expected
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from support import (
     make_photo_crops,
     make_png_chunk,
     make_truncated_jpegs,
+    mark_soak,
     run_command,
 )
 
@@ -241,22 +242,23 @@ def test_a_pipe_is_not_opened(fast, tmp_path):
         fast.score(tmp_path / "pipe.png")
 
 
-@pytest.mark.slow
-@settings(max_examples=600)
-@given(
-    st.integers(0, len(FILES) - 1),
-    st.lists(
-        st.tuples(st.integers(0, 200) | st.integers(0, 40_000), st.binary(max_size=4), st.integers(0, 4)), max_size=4
-    ),
-)
+@pytest.mark.parametrize("example_count", [150, mark_soak(2000)])
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-def test_every_mutation_gets_a_row(fast, index, edits):
-    mutated = bytearray(FILES[index])
-    for at, inserted, removed in edits:
-        mutated[at % len(mutated) : at % len(mutated) + removed] = inserted
-    first, second = fast.score_many([bytes(mutated), PHOTO])
-    assert first.error or np.isfinite(first.score)
-    assert second.score == pytest.approx(fast.score(PHOTO).score, abs=1e-4)
+def test_every_mutation_gets_a_row(fast, example_count):
+    edit = st.tuples(st.integers(0, 200) | st.integers(0, 40_000), st.binary(max_size=4), st.integers(0, 4))
+    expected = fast.score(PHOTO).score
+
+    @settings(max_examples=example_count)
+    @given(st.integers(0, len(FILES) - 1), st.lists(edit, max_size=4))
+    def check_mutation(index, edits):
+        mutated = bytearray(FILES[index])
+        for at, inserted, removed in edits:
+            mutated[at % len(mutated) : at % len(mutated) + removed] = inserted
+        first, second = fast.score_many([bytes(mutated), PHOTO])
+        assert first.error or np.isfinite(first.score)
+        assert second.score == pytest.approx(expected, abs=1e-4)
+
+    check_mutation()
 
 
 def test_public_pngs_match_their_renderings(data):

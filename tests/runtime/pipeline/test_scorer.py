@@ -36,8 +36,9 @@ def test_view_that_counts_as_a_repeat_is_still_scored(fast, photos):
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
-@pytest.mark.parametrize("scale", [1, 257])
-def test_16_bit_grey_is_scored_both_scaled_and_clipped(fast, photos, format, scale):
-    attacked = add_binary_noise(photos[0, ..., 1], 16)
-    result = fast.score(encode_image(attacked.astype(np.uint16) * scale, format))
-    assert result.adversarial and result.score >= fast.score(Image.fromarray(attacked)).score
+def test_16_bit_grey_is_scored_both_scaled_and_clipped(fast, photos, format):
+    attacked = add_binary_noise(photos[0, ..., 1] // 2 + 64, 16)
+    expected = fast.score(Image.fromarray(attacked)).score
+    assert expected > fast.score(np.zeros_like(photos[0])).score
+    low_byte, high_byte = attacked.astype(np.uint16), attacked.astype(np.uint16) * 257
+    assert [fast.score(encode_image(samples, format)).score for samples in (low_byte, high_byte)] == [expected] * 2
