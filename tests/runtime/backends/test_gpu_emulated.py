@@ -16,7 +16,7 @@ from a4d.backends.gpu.base import GpuBackend, TensorSpec
 from a4d.backends.gpu.cuda_runtime import Buffer
 from a4d.backends.gpu.shapes import plan_batch_limits
 from a4d.backends.onnx_runtime import open_session
-from support import add_binary_noise, load_sample_photo
+from support import add_binary_noise, load_sample_photo, mark_soak
 
 TENSORS = [
     TensorSpec("image", [None, 224, 3], np.dtype(np.uint8)),
@@ -126,7 +126,8 @@ def test_padded_shapes_give_the_unpadded_outputs(fast, open_emulated):
 
 
 @pytest.mark.parametrize(
-    ("size", "resize"), [((224, 224), "squash"), ((40, 30), "squash"), ((500, 375), "crop"), ((1280, 720), "squash")]
+    ("size", "resize"),
+    [((224, 224), "squash"), ((40, 30), "squash"), ((500, 375), "crop"), mark_soak((1280, 720), "squash")],
 )
 def test_device_tensors_are_scored_in_place_in_every_layout(model, open_emulated, caplog, size, resize):
     images = np.stack([add_binary_noise(load_sample_photo(name, size), 2) for name in ("coffee", "chelsea", "rocket")])

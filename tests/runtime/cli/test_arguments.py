@@ -27,6 +27,7 @@ def test_dash_reads_an_image_from_stdin(small_photo_directory, tmp_path):
     photo = small_photo_directory / "000.png"
     command = [*A4D, "score", "-", photo, "--format", "jsonl", "--false-alarm", "0.999", "--explain", tmp_path]
     from_stdin, from_path = parse_rows(subprocess.run(command, input=photo.read_bytes(), capture_output=True))
+    assert from_stdin.pop("figure") != from_path.pop("figure")
     assert from_stdin == from_path | {"path": "-"} and from_stdin["adversarial"] and len(list(tmp_path.iterdir())) == 2
 
 
