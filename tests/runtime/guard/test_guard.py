@@ -141,10 +141,10 @@ def test_base64_may_have_line_breaks_or_lack_padding(detector):
     assert [image.action for image in guard_request(detector, request).images] == ["pass"] * 3
 
 
-def test_block_rate_sanitizes_only_the_doubtful_images(photos):
-    with a4d.Detector(backend="cpu", threads=1, false_alarm=0.5) as detector:
-        p_values = np.array([result.p_value for result in detector.score_many(photos[:40])])
-        clean, doubtful = photos[p_values.argmax()], photos[np.flatnonzero((p_values > 0.01) & (p_values < 0.5))[0]]
+def test_block_rate_sanitizes_only_the_doubtful_images(detector, photos):
+    p_values = np.array([result.p_value for result in detector.score_many(photos[:21])])
+    clean, doubtful = photos[p_values.argmax()], photos[p_values.argsort()[10]]
+    with a4d.Detector(backend="cpu", threads=1, false_alarm=(np.median(p_values) + p_values.max()) / 2) as detector:
         request = make_chat_request(*(make_image_part(encode_image(photo)) for photo in (clean, doubtful)))
         assert guard_request(detector, request).action == "block"
         decision = guard_request(detector, request, Policy(block_rate=0.01))
@@ -154,7 +154,7 @@ def test_block_rate_sanitizes_only_the_doubtful_images(photos):
         assert 0 < np.abs(decode_pixels(second["image_url"]["url"]) - doubtful.astype(int)).mean() < 30
         request["messages"][0]["content"].append(make_image_part(ATTACKED))
         assert guard_request(detector, request, Policy(block_rate=0.01)).action == "block"
-        for rate in (0.6, 1e-9, float("nan")):
+        for rate in (1.0, 1e-9, float("nan")):
             with pytest.raises(a4d.A4dError, match="block_rate"):
                 guard_request(detector, request, Policy(block_rate=rate))
 

@@ -131,7 +131,7 @@ def test_scores_and_metrics(fast, photos):
 
 
 def test_heat_map_shades_only_the_perturbed_region(client):
-    photo = load_sample_photo("rocket", (448, 448))
+    photo = load_sample_photo("chelsea", (448, 448))
     attacked = photo.copy()
     attacked[:224, :224] = add_binary_noise(photo[:224, :224], 8)
     body = client.post("/v1/explain", content=encode_image(attacked)).json()
