@@ -21,7 +21,6 @@ from a4d_export.sources import list_sources
 from a4d_export.training.edits import RESIZERS, add_white_noise, compress_jpeg
 
 EDITED_COUNT = 200
-MAX_SOURCE_COUNT = 400
 
 
 @dataclass(frozen=True)
@@ -112,8 +111,11 @@ def _measure_scaling_attacks(config: StudyConfig, detector: DetectorUnderTest, f
 
 def measure_false_alarms(config: StudyConfig) -> Iterator[DetectionRow]:
     detector = config.open_detector()
-    for source in list_sources(config.data_directory, "test"):
-        yield _measure_row(detector, f"{source.kind}: {source.name}", source.paths[:MAX_SOURCE_COUNT])
+    sources = list_sources(config.data_directory, "test")
+    for kind in dict.fromkeys(source.kind for source in sources):
+        pooled = [source for source in sources if source.kind == kind]
+        title = f"{kind}: {', '.join(source.name for source in pooled)}"
+        yield _measure_row(detector, title, (path for source in pooled for path in source.paths))
     hard = config.list_optional_files("hard/clean")
     for kind, paths in groupby(hard, lambda path: path.stem.rpartition("-")[0]):
         yield _measure_row(detector, f"Hard: {kind}", paths)
