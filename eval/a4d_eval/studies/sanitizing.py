@@ -11,7 +11,7 @@ from timm.data import ImageNetInfo
 from torch.nn.functional import normalize
 
 from a4d.image.resize import read_first_frame
-from a4d.image.sanitize import sanitize
+from a4d.image.sanitize import DEFAULT_STRENGTH, sanitize
 from a4d_eval.attacks.encoders import CLIP_B32, build_zero_shot_classifier
 from a4d_eval.attacks.registry import ATTACKS
 from a4d_eval.attacks.scaling import MIN_REVEALED_GAIN
@@ -25,7 +25,7 @@ from a4d_export.training.edits import compress_jpeg
 
 Defence = Callable[[np.ndarray, int], np.ndarray]  # from pixels and a seed
 PHOTO_COUNT = 200
-STRENGTHS = (0.5, 1.0, 2.0)
+STRENGTHS = (2.0, 0.5)  # beside the default
 FAINT_ATTACKS = ("cw", "pgd-eps1", "pgd-eps2")
 SCALING_ATTACK_COUNT = 28  # for each filter: every factor, with both kinds of payload
 
@@ -36,6 +36,7 @@ def _sanitize_with_seed(strength: float, pixels: np.ndarray, seed: int) -> np.nd
 
 DEFENCES: dict[str, Defence] = {
     "None": lambda pixels, seed: pixels,
+    "Strength 1": partial(_sanitize_with_seed, DEFAULT_STRENGTH),
     "JPEG 75": lambda pixels, seed: compress_jpeg(pixels, 75),
     **{f"Strength {strength:g}": partial(_sanitize_with_seed, strength) for strength in STRENGTHS},
 }
