@@ -12,7 +12,7 @@ from a4d.result import BatchResult, FrameResult, Result
 if TYPE_CHECKING:
     from a4d.image.sanitize import sanitize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # ONNX Runtime's wheels report usage over HTTPS unless this is set before they load.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

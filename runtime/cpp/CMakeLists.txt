@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(a4d VERSION 0.2.0 LANGUAGES CXX)
+project(a4d VERSION 0.3.0 LANGUAGES CXX)
 
 option(A4D_BUILD_TOOLS "Build a4d-score and a4d-bench" ${PROJECT_IS_TOP_LEVEL})
 option(A4D_BUILD_TESTS "Build a4d-test, under the address and undefined-behaviour sanitizers" OFF)

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, astuple
 from pathlib import Path
 
-from a4d.cli.output_formats import escape_unprintable
+from a4d.escaping import escape_unprintable
 from a4d.storage import write_atomically
 from a4d_eval.bench.run import Benchmark, Row
 

@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from a4d.cli.output_formats import escape_unprintable
+from a4d.escaping import escape_unprintable
 from a4d.storage import write_atomically
 from a4d_eval.bench.output import group_rows
 from a4d_eval.bench.run import Benchmark

@@ -175,13 +175,13 @@ class RobustRecipe:
     max_bound: float = 4.0  # in levels
     random_start: float = 0.5
     min_priority: float = 0.04
-    false_alarm_share: float = 0.3  # of the detector's false alarms
+    false_alarm_share: float = 0.1  # of the detector's false alarms
 
 
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    rounds: int = 70
+    rounds: int = 72
     pairs_per_round: int = 480
     replay_rounds: int = 26  # the most recent rounds, whose pairs stay in memory
     validation_pair_count: int = 600

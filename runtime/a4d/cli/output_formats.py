@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 from a4d.datasets.row_formats import ROW_FORMATS, RowFormat
 from a4d.datasets.rows import Row
-from a4d.escaping import escape_unprintable, format_csv_line
+from a4d.escaping import escape_unprintable
 
-__all__ = ["OUTPUT_FORMATS", "escape_unprintable", "format_csv_line"]
 
 
 def _format_table_row(row: Row) -> str:
