@@ -18,7 +18,7 @@ CMAKE := cmake -S runtime/cpp -DCMAKE_PREFIX_PATH=$(abspath $(CPP_DEPS))
 RAY_TESTS := tests/runtime/test_ray_scan.py
 CPP_SOURCES := $(shell find runtime/cpp examples/cpp -name '*.[ch]pp')
 
-.PHONY: demo test test-quick lint format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
+.PHONY: demo test test-quick lint wheels format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
 .PRECIOUS: $(VENV)/.installed-%
 
 # The stamp's name lists the extras.
@@ -47,6 +47,10 @@ lint: $(DEV)
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# Asks pip's resolver whether every dependency has a wheel on each supported platform.
+wheels: $(DEV)
+	$(BIN)/python tests/check_wheels.py
 
 format: $(DEV)
 	$(BIN)/ruff check --fix-only .

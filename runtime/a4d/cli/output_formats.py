@@ -7,7 +7,6 @@ from a4d.datasets.rows import Row
 from a4d.escaping import escape_unprintable
 
 
-
 def _format_table_row(row: Row) -> str:
     name, result = row.name, row.result
     if row.frame is not None:
