@@ -26,7 +26,7 @@ from a4d_export.network.weights import load_network, to_weight_arrays
 from a4d_export.sources import list_sources
 from a4d_export.weights_file import WEIGHTS_FILE, read_weights_file
 
-CLIP_IMAGE_COUNT = 600  # CLIP takes a hundred times as long as the residual network
+CLIP_IMAGE_COUNT = 400  # CLIP takes a hundred times as long as the residual network
 CLIP_RANGE_IMAGE_COUNT, RESIDUAL_RANGE_IMAGE_COUNT = 48, 300
 
 
