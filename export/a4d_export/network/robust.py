@@ -8,6 +8,7 @@ from a4d_export.network.tiles import TileLayout
 
 TEMPERATURE = 3.0
 MAX_TILE_LOGIT = 60.0  # keeps the exponentials within the range of float32
+EMPTY_SUM = 1e-12  # keeps the logit of a group without tiles finite
 
 
 class RobustBranch(nn.Module):
@@ -31,11 +32,13 @@ class RobustBranch(nn.Module):
 
     def pool_summaries(self, summaries: Tensor, layout: TileLayout) -> tuple[Tensor, Tensor]:
         tile_logits = self.encoder.encode_summaries(summaries, layout.context)[1]
-        weights = (layout.groups / layout.groups.sum(2, keepdim=True).clamp(min=1)).sum(1)
-        return pool_logits(tile_logits, weights) * self.scale + self.offset, tile_logits
+        # The resized tiles and the crops are pooled separately: one sum would raise every view that has crops.
+        weights = layout.groups / layout.groups.sum(2, keepdim=True).clamp(min=1)
+        logits = pool_logits(tile_logits[:, None], weights).amax(1)
+        return logits * self.scale + self.offset, tile_logits * self.scale + self.offset
 
 
 def pool_logits(tile_logits: Tensor, weights: Tensor | float) -> Tensor:
     """A soft maximum over the last axis. It rises with every tile's logit, so no tile can cancel another."""
     exponentials = (tile_logits.clamp(-MAX_TILE_LOGIT, MAX_TILE_LOGIT) / TEMPERATURE).exp()
-    return TEMPERATURE * (exponentials * weights).sum(-1).log()
+    return TEMPERATURE * ((exponentials * weights).sum(-1) + EMPTY_SUM).log()

@@ -74,7 +74,8 @@ def _select_tiles(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     A gate falls to zero as its logit nears that of the first tile left out, so a rounding error that exchanges the two
     barely moves the score. If all the logits are tied, as in a periodic image, every gate is open.
     """
-    ranked, indices = pad(logits, (0, 1), value=PADDING_LOGIT).topk(count + 1)
+    # The appended value ranks below every tile, even padding, so that it is never selected.
+    ranked, indices = pad(logits, (0, 1), value=2 * PADDING_LOGIT).topk(count + 1)
     margins = GATE_SLOPE * (ranked[:, :-1] - ranked[:, -1:])
     return indices[:, :-1], (margins + (1 - margins[:, :1]).relu()).clamp(max=1)
 
