@@ -4,12 +4,13 @@ import argparse
 import json
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
+from a4d.cli.options import parse_positive_int
 from a4d.errors import A4dError
 from a4d.model.bundled import BUNDLED_DETECTOR
 from a4d.storage import write_atomically
@@ -59,13 +60,14 @@ def main() -> None:
     parser.add_argument("--stored-only", action="store_true", help="use only the attacks that are already stored")
     parser.add_argument("--detector", type=Path, default=BUNDLED_DETECTOR, help="the file that the tables measure")
     parser.add_argument("--budget", choices=BUDGETS, default="default")
+    parser.add_argument("--steps", type=parse_positive_int, help="against the detector (default: the budget's)")
     parser.add_argument("--classifiers", nargs="+", default=tuple(PAPER_CLASSIFIERS), help="for the paper's tables")
     options = parser.parse_args()
     retain_freed_memory()
+    budget = BUDGETS[options.budget]
+    budget = replace(budget, adaptive_steps=options.steps or budget.adaptive_steps)
     store = AttackSetStore(options.data, options.attack_sets, options.stored_only)
-    config = StudyConfig(
-        options.data, options.build, store, options.detector, BUDGETS[options.budget], options.classifiers
-    )
+    config = StudyConfig(options.data, options.build, store, options.detector, budget, options.classifiers)
     for name in options.studies:
         try:
             print(f"\n{name}\n{run_study(name, config, options.results / f'{name}.json')}", flush=True)

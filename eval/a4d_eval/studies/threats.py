@@ -20,8 +20,6 @@ from a4d_eval.studies.scaling_sets import FILTERS, generate_scaling_attacks
 from a4d_export.sources import list_sources
 from a4d_export.training.edits import RESIZERS, add_white_noise, compress_jpeg
 
-EDITED_COUNT = 200
-
 
 @dataclass(frozen=True)
 class DetectionRow:
@@ -119,12 +117,12 @@ def measure_false_alarms(config: StudyConfig) -> Iterator[DetectionRow]:
     hard = config.list_optional_files("hard/clean")
     for kind, paths in groupby(hard, lambda path: path.stem.rpartition("-")[0]):
         yield _measure_row(detector, f"Hard: {kind}", paths)
-    photos = [read_native_frame(path) for path in list_test_photos(config.data_directory)[:EDITED_COUNT]]
+    photos = [read_native_frame(path) for path in list_test_photos(config.data_directory)[: config.budget.edited]]
     aliased = (RESIZERS["Pillow nearest"](photo, (SIZE, SIZE)) for photo in photos)
     yield _measure_row(detector, "Resized to 224, Pillow nearest", aliased)
     resized = [read_first_frame(photo) for photo in photos]
     yield _measure_row(detector, "Resized to 224, Pillow bicubic", resized)
     yield _measure_row(detector, "White noise, σ = 1, at 224 pixels", (add_white_noise(x, 1.0) for x in resized))
     yield from _measure_handled_rows(detector, "At 224 pixels", resized)
-    for title, generate_images in list_synthetic_sets(photos, drawing_count=IMAGE_COUNT).items():
+    for title, generate_images in list_synthetic_sets(photos, drawing_count=max(len(photos) // 3, 1)).items():
         yield _measure_row(detector, title, generate_images())

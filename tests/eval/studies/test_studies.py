@@ -38,7 +38,9 @@ def config(linear_classifier, photos, model, tmp_path, monkeypatch):
         return linear_classifier.predict(store.load_set("pgd").clean[:count])
 
     monkeypatch.setattr(AttackSetStore, "read_labels", read_labels)
-    return StudyConfig(data, tmp_path, AttackSetStore(data, tmp_path / "sets"), model(), Budget(adaptive_steps=2), ())
+    return StudyConfig(
+        data, tmp_path, AttackSetStore(data, tmp_path / "sets"), model(), Budget(edited=1, adaptive_steps=2), ()
+    )
 
 
 def run_and_read(name, config):
@@ -68,7 +70,6 @@ def test_the_threat_study_has_plain_handled_scaling_and_published_rows(config):
 def test_the_false_alarm_study_has_sources_and_edits(config, monkeypatch):
     source = ImageSource("imagenet", "Web photos", sorted((config.data_directory / "imagenet").iterdir()), 1.0)
     monkeypatch.setattr(threats, "list_sources", lambda directory, role: [source])
-    monkeypatch.setattr(threats, "EDITED_COUNT", 1)
     counts = {row["images"]: row["count"] for row in run_and_read("false-alarms", config)}
     assert (counts["Web photos: imagenet"], counts["Hard: film-scans"], counts["JPEG 50"]) == (4, 1, 1)
 
