@@ -181,7 +181,7 @@ class RobustRecipe:
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    rounds: int = 72
+    rounds: int = 64
     pairs_per_round: int = 480
     replay_rounds: int = 26  # the most recent rounds, whose pairs stay in memory
     validation_pair_count: int = 600
