@@ -187,7 +187,7 @@ class Recipe:
     validation_pair_count: int = 600
     validation_interval: int = 20  # in rounds
     validation_image_step: int = 12  # every 12th source image is held out
-    alignment_image_count: int = 3000
+    alignment_image_count: int = 2000
     warm_up_rounds: float = 0.5
     decay_fraction: float = 0.6
     weight_decay: float = 0.02
