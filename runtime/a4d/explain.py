@@ -88,7 +88,9 @@ def draw_ranked_heat_map(detector: Detector, image: Source) -> Image.Image:
     if not (is_flagged and detector.metadata.has_residual):
         return preview
     excess = _enlarge_map(compute_excess_map(detector.metadata, loaded.view, outputs), preview)
-    return _overlay_preview(preview, Image.fromarray((excess[..., None] > 0) * np.uint8(FLAGGED_REGION_COLOUR)))
+    return _overlay_preview(
+        preview, Image.fromarray((excess[..., None] > 0) * np.array(FLAGGED_REGION_COLOUR, np.uint8))
+    )
 
 
 def _infer_outputs(detector: Detector, loaded: LoadedImage) -> dict[str, np.ndarray]:

@@ -87,7 +87,7 @@ def sanitize_differentiably(images: Tensor) -> Tensor:
     """Sanitize with a new random draw. The gradient is the warp's, as if the other steps were the identity."""
     seed = int(torch.randint(2**31, ()))
     exact = np.stack([sanitize(pixels, seed=seed) for pixels in round_to_pixels(to_pixel_values(images))])
-    rows, columns = sample_warp(*images.shape[2:], DEFAULT_STRENGTH, np.random.default_rng(seed))
+    rows, columns = sample_warp(images.shape[2], images.shape[3], DEFAULT_STRENGTH, np.random.default_rng(seed))
     warped = _resample_last_axis(_resample_last_axis(images, columns).mT, rows).mT
     return to_tensor(exact) + (warped - warped.detach())
 

@@ -85,7 +85,7 @@ class Evader:
             indices = np.flatnonzero(self.compute_flags(evaded))
             evade = partial(evade_with_gradients, self.white_box, radius=levels * LEVEL, step_count=self.step_count)
             key = levels, self.white_box.fingerprint, self.step_count
-            for index, image in zip(indices, self._apply(evade, [images[index] for index in indices], *key)):
+            for index, image in zip(indices, self._apply(evade, [images[int(index)] for index in indices], *key)):
                 evaded[index] = image
             yield list(evaded)
 
@@ -127,7 +127,9 @@ def measure_evasion(config: StudyConfig) -> Iterator[EvasionRow]:
                 white_box,
             )
             flags = np.array([evader.compute_flags(variant) for variant in variants])
-            yield EvasionRow(title, len(images), levels, *map(compute_flagged_percent, (*flags, flags.all(0))))
+            yield EvasionRow(
+                title, len(images), levels, *map(compute_flagged_percent, [*flags, np.asarray(flags.all(0))])
+            )
 
 
 def measure_bypass(config: StudyConfig) -> Iterator[BypassRow]:

@@ -30,7 +30,8 @@ class Encoder:
 def build_encoder(clip: ClipBranch | None, residual: ModelProto | None, ranges: Ranges | None = None) -> Encoder:
     """Build it in FP32, or in INT8 if the layers' input `ranges` are given. `residual` is the exported network."""
     pixels, outputs = GraphBuilder("pixels"), []
-    parts, activations = [pixels], {}
+    parts = [pixels]
+    activations: dict[str, str] = {}
     resized = pixels.add_node("Cast", "image", output=INPUT_NAME, to=TensorProto.FLOAT)
     if clip:
         if residual:

@@ -5,6 +5,7 @@ transposed, and it fuses each activation with its convolution.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class Summarizer(nn.Module):
         coarse = coarse.view(-1, 2, 2, CELL_SIZE, 3 * CELL_SIZE).transpose(2, 3)
         self.coarse_filters = _build_convolution(coarse.reshape(-1, 1, 2 * CELL_SIZE, 6 * CELL_SIZE))
         self.body = Body(encoders)
-        self.widths = [encoder.block_layers[-2].out_features for encoder in encoders]
+        self.widths = [cast(int, encoder.block_layers[-2].out_features) for encoder in encoders]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # This equals `abs`, which ONNX Runtime would not fuse with the convolution.
@@ -71,7 +72,7 @@ class Body(nn.Module):
         super().__init__()
         self.cell_layers = _merge_layers([encoder.cell_layers or () for encoder in encoders])
         # The first block layer reads a concatenation. As a sum of two convolutions, it copies nothing.
-        first_layers = [encoder.block_layers[0] for encoder in encoders]
+        first_layers = [cast(nn.Linear, encoder.block_layers[0]) for encoder in encoders]
         counts = [encoder.coarse_filters.out_features for encoder in encoders]
         fine = torch.block_diag(*(layer.weight[:, :-count] for layer, count in zip(first_layers, counts)))
         coarse = torch.block_diag(*(layer.weight[:, -count:] for layer, count in zip(first_layers, counts)))

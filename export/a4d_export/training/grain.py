@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from a4d.image.arrays import Pixels
 from a4d_export.training import edits
+from a4d_export.training.edits import Pixels
 from a4d_export.training.recipe import OriginalRecipe
 from a4d_export.training.sampling import sample_gaussian, sample_log_uniform
 
@@ -19,7 +19,7 @@ def add_film_grain(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) 
     luma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape[:2]), (0, 0), rng.uniform(0.25, 1.0))
     chroma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape), (0, 0), rng.uniform(0.8, 2))
     amplitude = sample_log_uniform(rng, 0.8, 6)
-    chroma *= amplitude * rng.uniform(0, 0.7) / measure_rms(chroma)
+    chroma = chroma * (amplitude * rng.uniform(0, 0.7) / measure_rms(chroma))
     return edits.add_levels(pixels, chroma + cv2.merge([luma * (amplitude / measure_rms(luma))] * 3))
 
 

@@ -7,9 +7,9 @@ from functools import partial
 import cv2
 import numpy as np
 
-from a4d.image.arrays import Pixels
 from a4d_export.training import edits
 from a4d_export.training.corpus import Corpus
+from a4d_export.training.edits import Pixels
 from a4d_export.training.recipe import HandlingRecipe
 from a4d_export.training.sampling import choose_weighted, sample_log_uniform, sample_region, sample_window
 

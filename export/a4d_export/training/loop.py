@@ -50,6 +50,7 @@ class Trainer:
             SOAP(branch.parameters(), weight_decay=recipe.weight_decay, betas=(0.9, 0.98), precondition_frequency=20)
             for branch in (self.network.sensitive, self.network.robust)
         ]
+        self.components: list[Any] = [self.network, *self.optimizers]
         self.pairs: deque[Pair] = deque(maxlen=recipe.replay_rounds * recipe.pairs_per_round)
         self.losses = np.zeros((2, 0))
 
@@ -71,7 +72,7 @@ class Trainer:
             self._apply_gradients(1, robust.learning_rate, round_index + (step + 1) / robust.step_count)
 
     def save_checkpoint(self, path: Path, next_round: int) -> None:
-        states = [component.state_dict() for component in (self.network, *self.optimizers)]
+        states = [component.state_dict() for component in self.components]
         torch.save((next_round, torch.tensor(self.losses), states), buffer := io.BytesIO())
         write_atomically(path, buffer.getbuffer())
 
@@ -97,8 +98,7 @@ def train_network(sources: Sequence[ImageSource], work_directory: Path, recipe: 
     checkpoint_path, first_round = work_directory / "checkpoint.pt", 0
     if checkpoint_path.exists():
         first_round, losses, states = torch.load(checkpoint_path, DEVICE, weights_only=True)
-        components: list[Any] = [trainer.network, *trainer.optimizers]
-        for component, state in zip(components, states):
+        for component, state in zip(trainer.components, states):
             component.load_state_dict(state)
         replayed = range(first_round)[-recipe.replay_rounds :] if first_round < recipe.rounds else range(0)
         for pairs in generate_rounds(corpus, patterns, recipe, replayed):

@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from a4d.image.arrays import Pixels
 from a4d.image.resize import SIZE
 from a4d_export.training import edits
 from a4d_export.training.corpus import Corpus
+from a4d_export.training.edits import Pixels
 from a4d_export.training.grain import NOISES
 from a4d_export.training.recipe import OriginalRecipe
 from a4d_export.training.sampling import choose_weighted, sample_log_uniform, sample_region

@@ -39,7 +39,9 @@ def generate_pairs(
 ) -> list[Pair]:
     pairs: list[Pair] = []
     while len(pairs) < count:
-        if (pair := _generate_pair(rng, corpus, patterns[rng.integers(len(patterns))], recipe)).amplitudes.max() > 0.5:
+        if (
+            pair := _generate_pair(rng, corpus, patterns[int(rng.integers(len(patterns)))], recipe)
+        ).amplitudes.max() > 0.5:
             pairs.append(pair)
     return pairs
 

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from a4d.image.arrays import Pixels
 from a4d_export.training import edits
+from a4d_export.training.edits import Pixels
 from a4d_export.training.recipe import AttackRecipe
 from a4d_export.training.sampling import choose_weighted, sample_log_uniform
 
@@ -39,7 +39,7 @@ def hide_payload(rng: np.random.Generator, pixels: Pixels, other: Pixels, recipe
 def _spread_axis(change: np.ndarray, axis: int, length: int, interpolation: int) -> np.ndarray:
     """Apply the resizer's pseudoinverse along `axis`, as if its kernels did not overlap."""
     weights = cv2.resize(np.eye(length, dtype=np.float32), (length, change.shape[axis]), interpolation=interpolation)
-    weights /= np.square(weights).sum(1, keepdims=True)
+    weights = weights / np.square(weights).sum(1, keepdims=True)
     return np.ascontiguousarray(np.moveaxis(np.tensordot(weights, change, (0, axis)), 0, axis))
 
 

@@ -127,7 +127,7 @@ def _read_flagged_images(rows: Sequence[Row], manifest: Manifest | None) -> Iter
         yield from ((rank, error) for group in ranks.values() for rank in group)
 
 
-def _read_positions(path: str, version: str | None) -> Iterator[tuple[object, Source]]:
+def _read_positions(path: str, version: str | None) -> Iterator[tuple[Any, Source]]:
     """A member is identified by its checksum. Any other file must still have the scanned `version`, if known."""
     if len(files := list_files([path])) != 1 or files[0].error or not files[0].version:
         raise ImageError(files[0].error if files and files[0].error else "it is missing, or not a regular file")
