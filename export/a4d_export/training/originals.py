@@ -33,7 +33,7 @@ def sample_original(rng: np.random.Generator, corpus: Corpus, recipe: OriginalRe
     framing = choose_weighted(rng, recipe.framings)
     pixels = _apply_framing(rng, pixels, framing, recipe)
     if rng.random() < recipe.flip:
-        pixels = cv2.flip(pixels, 1)
+        pixels = np.asarray(cv2.flip(pixels, 1), np.uint8)
     pixels, tags = _change_colours(rng, pixels, recipe), [f"source {source}", framing]
     if (noise := choose_weighted(rng, recipe.noises)) != "none":
         pixels = NOISES[noise](rng, pixels, recipe)
