@@ -24,6 +24,6 @@ def align_branches(rng: np.random.Generator, network: ResidualNetwork, corpus: C
     rates = np.array([FALSE_ALARM_RATE, REFERENCE_RATE])
     share, (sensitive, robust) = recipe.robust.false_alarm_share, np.transpose(rows)
     targets, actual = np.quantile(sensitive, 1 - rates * (1 - share)), np.quantile(robust, 1 - rates * share)
-    scale = np.ptp(targets) / np.ptp(actual)
+    scale = np.ptp(targets) / np.ptp(actual) if np.ptp(actual) else 1.0  # the quantiles of a tiny corpus are tied
     network.robust.scale.fill_(scale)
     network.robust.offset.fill_(targets[0] - scale * actual[0])
