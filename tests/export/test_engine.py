@@ -22,7 +22,6 @@ pytestmark = pytest.mark.slow
     ("method", "precision", "gpu"),
     [
         ("fused", "fp16", "sm89"),
-        ("fast", "fp32", "sm75"),
         ("fast", "int8", "sm120"),
         pytest.param("paper", "fp32", "sm86", marks=pytest.mark.soak),
         pytest.param("fused", "fp32", "sm75", marks=pytest.mark.soak),

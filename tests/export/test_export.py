@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import a4d
+from a4d.cli import main
 from a4d.model.metadata import METHODS, PRECISIONS, read_metadata
 from a4d_calibrate.calibration import calibrate
 from a4d_eval.reference import Reference
@@ -127,9 +128,10 @@ def test_own_prompts_and_clean_images(photos, scratch_directory, tmp_path):
     (prompts := scratch_directory / "prompts.txt").write_bytes(
         "\ufeff  A grainy  photo \r\n\r\nDu bruit numérique\r\n".encode()
     )
-    options = ["--method", "paper", "--prompts", prompts, "--backend", "cpu"]
+    options = ["--method", "paper", "--prompts", prompts, "--backend", "cpu", "--keep-suspects"]
     options += ["--clean", save_images(photos[:20], tmp_path), "--false-alarm", 0.05]
-    assert run_cli("export", *options, "-o", scratch_directory / "own.onnx").returncode == 0
+    # In this process, which has already loaded CLIP.
+    assert main(["export", *map(str, options), "-o", str(scratch_directory / "own.onnx")]) == 0
     with a4d.Detector(scratch_directory / "own.onnx", "cpu") as detector:
         assert detector.metadata.prompts == ["A grainy photo", "Du bruit numérique"]
         assert detector.metadata.calibration_count == 20
