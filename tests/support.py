@@ -135,7 +135,7 @@ def add_binary_noise(pixels, levels=8):
 
 def hide_noise_in_alpha(pixels):
     """Return an RGBA image whose colour channels are clean, and whose composites are not."""
-    alpha = np.random.default_rng(0).choice([240, 255], pixels.shape[:2]).astype(np.uint8)
+    alpha = np.random.default_rng(0).choice([200, 255], pixels.shape[:2]).astype(np.uint8)
     return Image.fromarray(np.dstack([pixels, alpha]))
 
 

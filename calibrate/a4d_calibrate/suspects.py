@@ -11,7 +11,10 @@ from a4d_calibrate.head import Features
 
 SuspectPolicy = Literal["refuse", "drop", "keep"]
 MIN_DEVIATIONS = 4.0  # above the set's median, so that a source whose images are all grainy has no suspects
-MIN_LOGIT = 4.0  # of the residual network, so that a grainy photo among smooth ones is not a suspect
+# Of the residual network, so that a grainy photo among smooth ones is not a suspect. About 1% of clean photos exceed
+# the group's logit, so that applies only if far more images than that do.
+MIN_LOGIT, MIN_GROUP_LOGIT = 4.0, 0.0
+MIN_GROUP_COUNT, MIN_GROUP_FRACTION = 3, 0.03  # the two are added
 MAD_TO_DEVIATION = 1.4826
 MAX_NAMED_COUNT = 20
 
@@ -21,7 +24,12 @@ def find_suspects(outputs: Features) -> np.ndarray:
     values = outputs["residuals"].max(1) if "residuals" in outputs else outputs["score"]
     offsets = values - np.median(values)
     is_outlier = offsets > MIN_DEVIATIONS * MAD_TO_DEVIATION * np.median(np.abs(offsets))
-    return is_outlier & (values > MIN_LOGIT) if "residuals" in outputs else is_outlier
+    if "residuals" not in outputs:
+        return is_outlier
+    is_in_group = is_outlier & (values > MIN_GROUP_LOGIT)
+    if is_in_group.sum() >= MIN_GROUP_COUNT + MIN_GROUP_FRACTION * len(values):
+        return is_in_group
+    return is_outlier & (values > MIN_LOGIT)
 
 
 def check_suspect_count(names: Sequence[str], image_count: int, false_alarm: float) -> None:
