@@ -60,6 +60,8 @@ def add_perturbation(
     correlation = max(1 - (measure_rms(np.diff(rows, axis=1)) / measure_rms(rows)) ** 2 / 2, 0)
     weakest = min(math.hypot(*floors, recipe.smooth_min_amplitude * correlation**3), recipe.max_amplitude)
     amplitude = weakest * (recipe.max_amplitude / weakest) ** rng.random() ** recipe.amplitude_skew
+    if rng.random() < recipe.extreme:
+        amplitude = sample_log_uniform(rng, *recipe.extreme_amplitudes)
     attacked = edits.add_levels(pixels, noise * (amplitude / measure_rms(noise)))
     if "cloak" in tags and rng.random() < recipe.local_cloak:  # as on a face
         window = sample_window(rng, pixels.shape, *(round(side * rng.uniform(0.5, 0.8)) for side in pixels.shape[:2]))

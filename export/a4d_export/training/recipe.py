@@ -102,20 +102,20 @@ class AttackRecipe:
         transferred=0.55,
         enlarged=0.08,
         cloak=0.03,
-        synthetic=0.06,
+        synthetic=0.16,
         stripes=0.03,
         patch=0.09,
         scaling=0.09,
     )
-    variants: dict[str, float] = _declare_weights(none=0.72, achromatic=0.12, random_start=0.13, edges=0.03)
+    variants: dict[str, float] = _declare_weights(none=0.65, achromatic=0.19, random_start=0.13, edges=0.03)
     achromatic_on_grey: float = 0.35
     pattern_transposition: float = 0.3
     pattern_channel_permutation: float = 0.15
     thumbnail_pattern: float = 0.5
     saturated_enlargement: float = 0.5
     local_cloak: float = 0.4
-    synthetic_white: float = 0.35
-    synthetic_binary: float = 0.4
+    synthetic_white: float = 0.6
+    synthetic_binary: float = 0.5
     synthetic_band_pass: float = 0.3
     vertical_stripes: float = 0.8
     white_noise_patch: float = 0.4
@@ -131,6 +131,8 @@ class AttackRecipe:
     )  # fmt: skip
     smooth_min_amplitude: float = 3.0  # a further term for a smooth perturbation
     max_amplitude: float = 15.0
+    extreme: float = 0.12
+    extreme_amplitudes: Range = (12.0, 90.0)
     amplitude_skew: float = 1.4  # an exponent; above 1, it favours weak attacks
 
 
