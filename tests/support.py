@@ -133,9 +133,9 @@ def add_binary_noise(pixels, levels=8):
     return (pixels + noise).clip(0, 255).astype(np.uint8)
 
 
-def hide_noise_in_alpha(pixels):
+def hide_noise_in_alpha(pixels, min_alpha=200):
     """Return an RGBA image whose colour channels are clean, and whose composites are not."""
-    alpha = np.random.default_rng(0).choice([200, 255], pixels.shape[:2]).astype(np.uint8)
+    alpha = np.random.default_rng(0).choice([min_alpha, 255], pixels.shape[:2]).astype(np.uint8)
     return Image.fromarray(np.dstack([pixels, alpha]))
 
 

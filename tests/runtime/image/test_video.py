@@ -45,7 +45,7 @@ def write_video(path, frames, codec="ffv1", pixel_format="bgr0", **options):
 
 @pytest.fixture(scope="module")
 def frames(photos):
-    return np.stack([*photos[:4], add_binary_noise(photos[4])])[:, :96, :128].copy()
+    return np.stack([*photos[:4], add_binary_noise(photos[0])])[:, :96, :128].copy()
 
 
 def test_lossless_frames_score_as_arrays(fast, frames, tmp_path):
