@@ -106,7 +106,7 @@ def measure_accuracy(config: StudyConfig) -> Iterator[AccuracyRow]:
 def measure_undone_attacks(config: StudyConfig) -> Iterator[UndoneRow]:
     """An attack counts if it changed a correct prediction. It is undone if the prediction is correct again."""
     classifier, detector = load_study_classifier(), config.open_detector()
-    for name in FAINT_ATTACKS:
+    for name in filter(config.attack_sets.is_available, FAINT_ATTACKS):
         stored = config.attack_sets.load_set(name)
         labels = config.attack_sets.read_labels(len(stored.clean))
         counted = config.attack_sets.find_induced_errors(stored)
