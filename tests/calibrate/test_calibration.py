@@ -22,11 +22,11 @@ def test_recalibrating_replaces_the_head(model, photo_directory, photos, tmp_pat
 
 def test_a_few_hundred_grainy_images_bring_their_source_to_the_rate(fast, tmp_path):
     rng = np.random.default_rng(0)
-    images = [add_white_noise(photo, rng.uniform(2, 6), rng) for photo in make_photo_crops(400, seed=1)]
+    images = [add_white_noise(photo, rng.uniform(2, 6), rng) for photo in make_photo_crops(600, seed=1)]
     assert np.mean([result.adversarial for result in fast.score_many(images[:40])]) > 0.2
-    calibrate(None, images[:200], own := tmp_path / "own.onnx", 0.02, "cpu")
+    calibrate(None, images[:400], own := tmp_path / "own.onnx", 0.02, "cpu")
     with a4d.Detector(own, "cpu") as detector:
-        assert sum(result.adversarial for result in detector.score_many(images[200:])) <= 10  # of 200; 4 are expected
+        assert sum(result.adversarial for result in detector.score_many(images[400:])) <= 10  # of 200; 4 are expected
 
 
 def test_suspects_that_would_set_the_threshold_are_refused_dropped_or_kept(photos, tmp_path):
