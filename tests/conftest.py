@@ -83,3 +83,13 @@ def data(pytestconfig):
     if not (directory := os.environ.get("A4D_TEST_DATA")):
         pytest.skip("A4D_TEST_DATA is not set")
     return Path(directory)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (executable := os.environ.get("A4D_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("install Chromium, or set A4D_BROWSER")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as launched:
+        yield launched

@@ -5,7 +5,7 @@ import numpy as np
 from scipy import fft
 
 from a4d_export.training.recipe import AttackRecipe
-from a4d_export.training.sampling import sample_gaussian, sample_log_uniform
+from a4d_export.training.sampling import sample_gaussian, sample_log_uniform, sample_window
 
 OPPONENT_COLOURS = np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]], np.float32) / np.sqrt([[3], [2], [6]], dtype="f4")
 NOISE_SIDE = 224
@@ -30,8 +30,8 @@ def sample_stripes(rng: np.random.Generator, height: int, width: int, recipe: At
     noise = np.broadcast_to(rng.choice(signs, shape), (height, width, 3)).copy()
     for _ in range(rng.integers(25)):
         extent = round(min(height, width) * sample_log_uniform(rng, 0.04, 0.6))
-        top, left = int(rng.integers(height - extent + 1)), int(rng.integers(width - extent + 1))
-        noise[top : top + extent, left : left + extent] = rng.choice(signs, 3)
+        window = sample_window(rng, noise.shape, extent, extent)
+        noise[window] = rng.choice(signs, 3)
     return noise
 
 

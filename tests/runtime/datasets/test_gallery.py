@@ -1,8 +1,6 @@
 """Drives the gallery in Chromium, from a file URL as a reviewer opens it."""
 
 import json
-import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +12,6 @@ from shard_support import build_samples, call_cli, call_score, load_rows, read_a
 from support import add_binary_noise, assert_usage_error, load_sample_photo
 
 MARKUP_NAME = "</script><img src=x onerror=\"document.title='injected'\"><!--\udcff.png"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (executable := os.environ.get("A4D_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("install Chromium, or set A4D_BROWSER")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as launched:
-        yield launched
 
 
 @pytest.fixture

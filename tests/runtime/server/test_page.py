@@ -1,8 +1,5 @@
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from guard_support import encode_base64, make_attacked_photo, make_clean_photo, make_typeset_pdf
 from support import encode_image
@@ -17,14 +14,6 @@ BUILD_TRANSFER = """files => {
         transfer.items.add(new File([Uint8Array.from(atob(text), c => c.charCodeAt(0))], name));
     return transfer;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (executable := os.environ.get("A4D_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("install Chromium, or set A4D_BROWSER")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as launched:
-        yield launched
 
 
 @pytest.fixture
