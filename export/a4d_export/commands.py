@@ -16,6 +16,7 @@ from a4d.cli.options import (
 from a4d.errors import A4dError, format_install_hint
 from a4d.escaping import escape_unprintable
 from a4d.image.resize import RESIZE_MODES
+from a4d.model.false_alarm import DEFAULT_FALSE_ALARM
 from a4d.model.metadata import CLIP_METHODS, METHODS, PRECISIONS
 from a4d.storage import check_not_an_input
 from a4d_calibrate.commands import add_suspect_options, print_result
@@ -34,7 +35,13 @@ def register(subcommands: Subcommands) -> None:
     add_option("--prompts", type=Path, metavar="FILE", help="one prompt on each line (default: the paper's ten)")
     add_option("--resize", choices=RESIZE_MODES, default="squash", help="resize both sides, or crop the centre")
     add_option("--weights", type=Path, metavar="FILE", help="your own residual network (default: the bundled one)")
-    add_option("--false-alarm", type=float, default=0.01, metavar="RATE", help="the fraction of clean images to flag")
+    add_option(
+        "--false-alarm",
+        type=float,
+        default=DEFAULT_FALSE_ALARM,
+        metavar="RATE",
+        help="the fraction of clean images to flag",
+    )
     add_suspect_options(parser)
     add_backend_option(parser)
     add_option("-o", "--output", type=Path, required=True, metavar="OUT.onnx", help="the file to write")

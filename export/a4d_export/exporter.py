@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from a4d.errors import A4dError
 from a4d.image.decode import Source
 from a4d.image.resize import RESIZE_MODES
+from a4d.model.false_alarm import DEFAULT_FALSE_ALARM
 from a4d.model.metadata import CLIP_METHODS, METHODS, PRECISIONS, RESIDUAL_METHODS
 from a4d.storage import StrPath, check_not_an_input
 from a4d_calibrate.assemble import EncoderConfig, write_detector
@@ -19,8 +20,6 @@ from a4d_export.graph.encoder import ClipBranch, build_encoder
 from a4d_export.graph.fp16 import lower_to_fp16
 from a4d_export.weights_file import WEIGHTS_FILE, compute_graph_digest, load_residual_graph
 
-FALSE_ALARM = 0.01
-
 
 def export(
     output: StrPath,
@@ -31,7 +30,7 @@ def export(
     clip: str | None = None,
     prompts: Sequence[str] | None = None,
     resize: str = "squash",
-    false_alarm: float = FALSE_ALARM,
+    false_alarm: float = DEFAULT_FALSE_ALARM,
     backend: str = "auto",
     weights: StrPath | None = None,
     suspects: SuspectPolicy = "refuse",
@@ -82,7 +81,9 @@ def export(
         return _export_with_builtin_calibration(Path(output), config, weights_file, false_alarm)
     list_clean_images(clean, false_alarm, output)  # refuses too few images before the slow export
     with TemporaryDirectory() as directory:
-        _export_with_builtin_calibration(draft := Path(directory, "draft.onnx"), config, weights_file, FALSE_ALARM)
+        _export_with_builtin_calibration(
+            draft := Path(directory, "draft.onnx"), config, weights_file, DEFAULT_FALSE_ALARM
+        )
         return calibrate(draft, clean, output, false_alarm, backend, suspects=suspects)
 
 

@@ -161,9 +161,11 @@ def test_a_corrupt_detector_file_is_refused(model, small_photo_directory, tmp_pa
 
 
 def test_false_alarm_rate_is_set_at_load_time(model, photo_directory):
-    cpp = parse_rows(run_command(SCORE, model(), photo_directory, "--false-alarm", 0.3))
-    assert [row["adversarial"] for row in cpp] == [row["p_value"] <= 0.3 for row in cpp]
-    assert any(0.01 < row["p_value"] <= 0.3 for row in cpp)
+    default = parse_rows(run_command(SCORE, model(), photo_directory))
+    rate = round(float(np.median([row["p_value"] for row in default])), 2) + 0.005
+    cpp = parse_rows(run_command(SCORE, model(), photo_directory, "--false-alarm", rate))
+    assert [row["adversarial"] for row in cpp] == [row["p_value"] <= rate for row in cpp]
+    assert sum(row["adversarial"] for row in default) < sum(row["adversarial"] for row in cpp) < len(cpp)
     assert_usage_error(run_command(SCORE, model(), photo_directory, "--false-alarm", 1e-5), "at least 99999")
 
 

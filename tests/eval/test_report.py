@@ -18,7 +18,7 @@ from a4d_eval.reporting.mistakes import MAX_THUMBNAIL_COUNT
 from support import add_binary_noise, save_images
 
 pytestmark = pytest.mark.slow
-SMALL = Budget(clean=12, attacked=4, tuning=3)
+SMALL = Budget(clean=12, edited=3, attacked=4, tuning=3)
 
 
 def test_a_report_has_every_method_and_figure_and_names_stay_text(model, photos, tmp_path, monkeypatch):

@@ -23,9 +23,9 @@ from support import ROOT, add_binary_noise, assert_usage_error, load_sample_phot
 pytestmark = pytest.mark.slow
 
 
-# Each feature runs by default. The other combinations, which each load CLIP, run in `make soak`.
+# Each feature runs by default, and `paper` in the test of own prompts.
+# The other combinations, which each load CLIP, run in `make soak`.
 DEFAULT_CLIP_CASES = [
-    ("paper", "fp32", "cpu"),
     ("fused", "fp32", "cpu"),
     ("fused", "fp16", "openvino"),
     ("fused", "int8", "cpu"),

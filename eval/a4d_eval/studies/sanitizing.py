@@ -24,7 +24,6 @@ from a4d_export.clip import load_clip
 from a4d_export.training.edits import compress_jpeg
 
 Defence = Callable[[np.ndarray, int], np.ndarray]  # from pixels and a seed
-PHOTO_COUNT = 200
 STRENGTHS = (2.0, 0.5)  # beside the default
 FAINT_ATTACKS = ("cw", "pgd-eps1", "pgd-eps2")
 SCALING_ATTACK_COUNT = 28  # for each filter: every factor, with both kinds of payload
@@ -93,7 +92,7 @@ def _embed_short_prompts(tokens: np.ndarray) -> Arrays:
 
 
 def measure_accuracy(config: StudyConfig) -> Iterator[AccuracyRow]:
-    photos = np.stack([read_first_frame(path) for path in list_test_photos(config.data_directory)[:PHOTO_COUNT]])
+    photos = np.stack([read_first_frame(path) for path in list_test_photos(config.data_directory)])
     labels = config.attack_sets.read_labels(len(photos))
     classifiers = load_study_classifier(), build_zero_shot_classifier(CLIP_B32, _embed_class_names())
     for name, defence in DEFENCES.items():

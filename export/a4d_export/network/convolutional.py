@@ -59,8 +59,7 @@ class Summarizer(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         # This equals `abs`, which ONNX Runtime would not fuse with the convolution.
         fine, coarse = (leaky_relu(filters(images), -1.0) for filters in (self.fine_filters, self.coarse_filters))
-        fine = fine if self.body.cell_layers else avg_pool2d(fine, 2)
-        summaries = self.body(compress_magnitudes(fine), compress_magnitudes(coarse))
+        summaries = self.body(compress_magnitudes(avg_pool2d(fine, 2)), compress_magnitudes(coarse))
         rows = summaries.permute(0, 2, 3, 1).reshape(-1, sum(self.widths))
         return [rows.narrow(1, sum(self.widths[:index]), width) for index, width in enumerate(self.widths)]
 
@@ -70,7 +69,6 @@ class Body(nn.Module):
 
     def __init__(self, encoders: Sequence[TileEncoder]) -> None:
         super().__init__()
-        self.cell_layers = _merge_layers([encoder.cell_layers or () for encoder in encoders])
         # The first block layer reads a concatenation. As a sum of two convolutions, it copies nothing.
         first_layers = [cast(nn.Linear, encoder.block_layers[0]) for encoder in encoders]
         counts = [encoder.coarse_filters.out_features for encoder in encoders]
@@ -81,7 +79,6 @@ class Body(nn.Module):
         self.block_layers = _merge_layers([encoder.block_layers[2:] for encoder in encoders])
 
     def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        fine = avg_pool2d(self.cell_layers(fine), 2) if self.cell_layers else fine
         blocks = (self.fine_layer(fine) + self.coarse_layer(coarse)).relu()
         return avg_pool2d(self.block_layers(blocks), BLOCKS_PER_SIDE)
 
@@ -93,7 +90,7 @@ def _gather_tiles(views: Tensor, indices: Tensor) -> Tensor:
     return views.reshape(-1, TILE_ROW_LENGTH).index_select(0, rows.flatten()).view(-1, 1, CROP_SIZE, TILE_ROW_LENGTH)
 
 
-def _merge_layers(stacks: Sequence[nn.Sequential | tuple[()]]) -> nn.Sequential:
+def _merge_layers(stacks: Sequence[nn.Sequential]) -> nn.Sequential:
     """Run stacks of dense layers and ReLUs, of equal depth, side by side as 1×1 convolutions."""
     merged = nn.Sequential()
     for layers in zip(*(list(stack)[::2] for stack in stacks), strict=True):

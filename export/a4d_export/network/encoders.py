@@ -1,5 +1,7 @@
 """The encoders from a tile's pixels to its features. Each starts with high-pass filters, which have no bias."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,16 +11,15 @@ from a4d_export.network.tiles import BLOCK_VALUE_COUNT, CELL_VALUE_COUNT, CELLS_
 class TileEncoder(nn.Module):
     """Maps ...×49×192 pixel values and the tiles' context to `width` features and a logit for each tile.
 
-    Fine filters read each cell, and coarse filters each block. A fourth root compresses their magnitudes. With a
-    `cell_width`, a layer reads each cell's magnitudes. Without one, they are summed over the block, which is cheaper.
+    Fine filters read each cell, and coarse filters each block. A fourth root compresses their magnitudes, which are
+    first averaged over the block.
     """
 
-    def __init__(self, fine_count: int, coarse_count: int, cell_width: int, block_widths: list[int], width: int):
+    def __init__(self, fine_count: int, coarse_count: int, block_widths: list[int], width: int):
         super().__init__()
         self.fine_filters = nn.Linear(CELL_VALUE_COUNT, fine_count, bias=False)
         self.coarse_filters = nn.Linear(BLOCK_VALUE_COUNT, coarse_count, bias=False)
-        self.cell_layers = build_layers(fine_count, cell_width) if cell_width else None
-        self.block_layers = build_layers((cell_width or fine_count) + coarse_count, *block_widths)
+        self.block_layers = build_layers(fine_count + coarse_count, *block_widths)
         self.tile_layers = build_layers(block_widths[-1] + CONTEXT_WIDTH, width, width)
         self.output = nn.Linear(width, 1)
 
@@ -27,13 +28,10 @@ class TileEncoder(nn.Module):
 
     def summarize_tiles(self, tiles: Tensor) -> Tensor:
         """Return a row for each tile: the mean of its blocks' features."""
-        fine = self.fine_filters(tiles.reshape(-1, CELL_VALUE_COUNT)).abs()
-        if self.cell_layers:
-            fine = _average_rows(self.cell_layers(compress_magnitudes(fine)), CELLS_PER_BLOCK)
-        else:
-            fine = compress_magnitudes(_average_rows(fine, CELLS_PER_BLOCK))
-        coarse = compress_magnitudes(self.coarse_filters(tiles.reshape(-1, BLOCK_VALUE_COUNT)).abs())
-        return _average_rows(self.block_layers(torch.cat([fine, coarse], 1)), tiles.shape[-2])
+        fine = self.fine_filters(tiles.reshape(-1, CELL_VALUE_COUNT)).unflatten(0, (-1, CELLS_PER_BLOCK))
+        coarse = self.coarse_filters(tiles.reshape(-1, BLOCK_VALUE_COUNT))[:, None]
+        blocks = self.block_layers(torch.cat([_BlockMagnitudes.apply(fine), _BlockMagnitudes.apply(coarse)], 1))
+        return blocks.unflatten(0, (-1, tiles.shape[-2])).sum(1) / tiles.shape[-2]
 
     def encode_summaries(self, summaries: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """`context` is N×T×CONTEXT_WIDTH. Return N×T×`width` features and N×T logits."""
@@ -52,5 +50,17 @@ def build_layers(*widths: int) -> nn.Sequential:
     return nn.Sequential(*(part for sizes in zip(widths, widths[1:]) for part in (nn.Linear(*sizes), nn.ReLU(True))))
 
 
-def _average_rows(rows: Tensor, group_size: int) -> Tensor:
-    return rows.view(-1, group_size, rows.shape[1]).sum(1) / group_size
+class _BlockMagnitudes(torch.autograd.Function):
+    """Maps B×K×F responses to their B×F compressed mean magnitudes. Autograd's own gradient takes twice as long."""
+
+    @staticmethod
+    def forward(context: Any, responses: Tensor) -> Tensor:
+        magnitudes = responses.abs()
+        roots = compress_magnitudes(magnitudes.mean(1) if responses.shape[1] > 1 else magnitudes[:, 0])
+        context.save_for_backward(responses, roots)
+        return roots
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        responses, roots = context.saved_tensors
+        return responses.sign().mul_((gradient / roots.pow(3).mul_(4 * responses.shape[1]))[:, None])

@@ -22,7 +22,7 @@ class RobustBranch(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = TileEncoder(32, 16, 0, [48], 64)
+        self.encoder = TileEncoder(32, 32, [48], 48)
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("offset", torch.zeros(()))
 

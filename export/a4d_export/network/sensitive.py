@@ -28,8 +28,8 @@ class SensitiveBranch(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.screen = TileEncoder(16, 16, 0, [32], SCREEN_WIDTH)
-        self.detail = TileEncoder(48, 32, 32, [64, 64], DETAIL_WIDTH)
+        self.screen = TileEncoder(16, 16, [32], SCREEN_WIDTH)
+        self.detail = TileEncoder(64, 32, [96, 64], DETAIL_WIDTH)
         self.values = nn.Linear(DETAIL_WIDTH, POOLED_WIDTH)
         self.attention = nn.Linear(DETAIL_WIDTH, POOLED_WIDTH)
         pooled_width = 3 * POOLED_WIDTH + 2 * SCREEN_WIDTH + CONTEXT_WIDTH - 1

@@ -4,13 +4,14 @@ import numpy as np
 import torch
 
 from a4d.image.resize import resize_with_pillow
+from a4d.model.false_alarm import DEFAULT_FALSE_ALARM
 from a4d_export.network import ResidualNetwork
 from a4d_export.tensors import DEVICE
 from a4d_export.training.corpus import Corpus
 from a4d_export.training.pairs import build_tiles
 from a4d_export.training.recipe import Recipe
 
-FALSE_ALARM_RATE, REFERENCE_RATE = 0.01, 0.1
+REFERENCE_RATE = 0.1
 
 
 @torch.no_grad()
@@ -21,7 +22,7 @@ def align_branches(rng: np.random.Generator, network: ResidualNetwork, corpus: C
         pixels = corpus.sample_image(rng)[1]
         tiles = build_tiles(pixels if index % 3 else resize_with_pillow(pixels, "squash"))
         rows.append(network.score_tiles(tiles.to(DEVICE).float()).heads[0].cpu().numpy())
-    rates = np.array([FALSE_ALARM_RATE, REFERENCE_RATE])
+    rates = np.array([DEFAULT_FALSE_ALARM, REFERENCE_RATE])
     share, (sensitive, robust) = recipe.robust.false_alarm_share, np.transpose(rows)
     targets, actual = np.quantile(sensitive, 1 - rates * (1 - share)), np.quantile(robust, 1 - rates * share)
     scale = np.ptp(targets) / np.ptp(actual) if np.ptp(actual) else 1.0  # the quantiles of a tiny corpus are tied

@@ -56,9 +56,8 @@ def add_perturbation(
 ) -> Pixels:
     """Add `noise` at a random amplitude, no weaker than the recipe allows for `tags`."""
     floors = [recipe.min_amplitudes.get(tag, 0) for tag in sorted(tags)]
-    rows = noise[::8]  # The correlation between neighbouring pixels is 0 for white noise, and near 1 for a cloak.
-    correlation = max(1 - (measure_rms(np.diff(rows, axis=1)) / measure_rms(rows)) ** 2 / 2, 0)
-    weakest = min(math.hypot(*floors, recipe.smooth_min_amplitude * correlation**3), recipe.max_amplitude)
+    smooth_floor = recipe.smooth_min_amplitude * measure_correlation(noise) ** 3
+    weakest = min(math.hypot(*floors, smooth_floor), recipe.max_amplitude)
     amplitude = weakest * (recipe.max_amplitude / weakest) ** rng.random() ** recipe.amplitude_skew
     if rng.random() < recipe.extreme:
         amplitude = sample_log_uniform(rng, *recipe.extreme_amplitudes)
@@ -90,6 +89,12 @@ def paste_patch(rng: np.random.Generator, pixels: Pixels, pattern: np.ndarray, r
         content + (pixels[window] if rng.random() < recipe.translucent_patch else 128)
     )
     return patched
+
+
+def measure_correlation(noise: np.ndarray) -> float:
+    """The correlation between neighbouring pixels: 0 for white noise, and near 1 for a cloak."""
+    rows = noise[::8]
+    return max(1 - (measure_rms(np.diff(rows, axis=1)) / measure_rms(rows)) ** 2 / 2, 0)
 
 
 def is_grey(values: np.ndarray) -> bool:

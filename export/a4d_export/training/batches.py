@@ -28,10 +28,15 @@ def sample_bag(rng: np.random.Generator, pair: Pair, size: int, block_count: int
     groups, amplitudes = pair.groups[0], pair.amplitudes
     weights = (groups / np.maximum(groups.sum(1, keepdims=True), 1)).sum(0)
     keys = np.log(weights + 1e-30) + rng.gumbel(size=len(weights))
-    keys[np.argmax(np.where(amplitudes > 0.7 * amplitudes.max(), keys, -np.inf))] = np.inf
+    keys[np.argmax(np.where(find_strong_tiles(pair), keys, -np.inf))] = np.inf
     indices = np.argsort(-keys)[:size]
     tiles = sample_blocks(rng, pair.tiles, indices, block_count)
     return Pair(tiles, pair.groups[..., indices], pair.context[:, indices], amplitudes[indices], pair.tags)
+
+
+def find_strong_tiles(pair: Pair) -> np.ndarray:
+    """Return a mask of the tiles whose amplitude is near the view's highest."""
+    return pair.amplitudes > 0.7 * pair.amplitudes.max()
 
 
 def sample_blocks(rng: np.random.Generator, tiles: np.ndarray, indices: np.ndarray, block_count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Simulated noise that belongs in a clean image: from a sensor, from film, and the speckle of radar or ultrasound."""
+"""Simulated noise that belongs in a clean image: from a sensor, from film, from dust, and the speckle of radar."""
 
 import cv2
 import numpy as np
@@ -11,14 +11,15 @@ from a4d_export.training.sampling import sample_gaussian, sample_log_uniform
 
 def add_white_noise(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> Pixels:
     """Stronger noise would contradict PGD at ε = 4, whose random start it resembles."""
-    return edits.add_levels(pixels, sample_gaussian(rng, pixels.shape) * rng.uniform(0.6, 1.4))
+    return edits.add_levels(pixels, sample_gaussian(rng, pixels.shape) * rng.uniform(0.6, 1.2))
 
 
 def add_film_grain(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> Pixels:
     """Spatially correlated noise in brightness, with weaker and coarser noise in colour."""
-    luma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape[:2]), (0, 0), rng.uniform(0.25, 1.0))
+    luma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape[:2]), (0, 0), grain_size := rng.uniform(0.3, 1.0))
     chroma = cv2.GaussianBlur(sample_gaussian(rng, pixels.shape), (0, 0), rng.uniform(0.8, 2))
-    amplitude = sample_log_uniform(rng, 0.8, 6)
+    # Strong grain of one pixel would contradict an attack that is equal in R, G and B.
+    amplitude = sample_log_uniform(rng, 0.8, 8 * grain_size)
     chroma = chroma * (amplitude * rng.uniform(0, 0.7) / measure_rms(chroma))
     return edits.add_levels(pixels, chroma + cv2.merge([luma * (amplitude / measure_rms(luma))] * 3))
 
@@ -44,8 +45,22 @@ def add_speckle(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> 
     return cv2.merge([edits.round_to_pixels((level + 10) * gain / gain.mean())] * 3)
 
 
+def add_impulse_noise(rng: np.random.Generator, pixels: Pixels, _: OriginalRecipe) -> Pixels:
+    """Scattered pixels of random colours, like dust or hot pixels. As a JPEG, it differs from a scaling attack."""
+    noisy = pixels.reshape(-1, 3).copy()
+    indices = rng.integers(len(noisy), size=round(len(noisy) * sample_log_uniform(rng, 0.002, 0.05)))
+    noisy[indices] = rng.integers(256, size=(len(indices), rng.choice([1, 3])))
+    return edits.compress_jpeg(noisy.reshape(pixels.shape), int(rng.integers(70, 97)))
+
+
 def measure_rms(values: np.ndarray) -> float:
     return max(cv2.norm(values) / values.size**0.5, 1e-6)
 
 
-NOISES = {"white": add_white_noise, "film": add_film_grain, "camera": add_camera_noise, "speckle": add_speckle}
+NOISES = {
+    "white": add_white_noise,
+    "film": add_film_grain,
+    "camera": add_camera_noise,
+    "speckle": add_speckle,
+    "impulse": add_impulse_noise,
+}

@@ -51,7 +51,8 @@ def sample_chain(
         steps.append(_sample_border(rng, height, width, framing))
     elif framing != "none" and min(height, width) >= MIN_PASTED_SIDE:
         steps.append(_sample_paste(rng, height, width, framing, corpus, recipe))
-    if rng.random() < recipe.second_compression:
+    is_pasted = any("pasted" in step.tags for step in steps)
+    if rng.random() < (recipe.pasted_compression if is_pasted else recipe.second_compression):
         steps.append(sample_compression(rng, recipe))
     return steps
 

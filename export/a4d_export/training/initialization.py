@@ -8,7 +8,9 @@ from scipy import fft
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from a4d_export.network import ResidualNetwork
+from a4d_export.network.encoders import TileEncoder
+from a4d_export.network.robust import RobustBranch
+from a4d_export.network.sensitive import SensitiveBranch
 from a4d_export.network.tiles import CELL_SIZE, CELL_VALUE_COUNT
 from a4d_export.training.noise import OPPONENT_COLOURS
 
@@ -59,16 +61,22 @@ class HighPassFilters(nn.Module):
         return torch.eye(size)[torch.randperm(max(count, size))[:count] % size] + 0.01 * torch.randn(count, size)
 
 
-def build_trainable_network() -> ResidualNetwork:
-    network = ResidualNetwork()
-    for encoder, gain, fixed in (
-        (network.sensitive.screen, SENSITIVE_GAIN, [BRIGHTNESS_FILTER]),
-        (network.sensitive.detail, SENSITIVE_GAIN, [*EQUALITY_FILTERS, BRIGHTNESS_FILTER]),
-        (network.robust.encoder, ROBUST_GAIN, []),
-    ):
-        for layer, rows in ((encoder.fine_filters, fixed), (encoder.coarse_filters, [])):
-            parametrize.register_parametrization(layer, "weight", HighPassFilters(layer, gain, rows), unsafe=True)
-    return network
+def build_trainable_sensitive_branch() -> SensitiveBranch:
+    branch = SensitiveBranch()
+    _parametrize_filters(branch.screen, SENSITIVE_GAIN, [BRIGHTNESS_FILTER])
+    _parametrize_filters(branch.detail, SENSITIVE_GAIN, [*EQUALITY_FILTERS, BRIGHTNESS_FILTER])
+    return branch
+
+
+def build_trainable_robust_branch() -> RobustBranch:
+    branch = RobustBranch()
+    _parametrize_filters(branch.encoder, ROBUST_GAIN, [])
+    return branch
+
+
+def _parametrize_filters(encoder: TileEncoder, gain: float, fixed: list[np.ndarray]) -> None:
+    for layer, rows in ((encoder.fine_filters, fixed), (encoder.coarse_filters, [])):
+        parametrize.register_parametrization(layer, "weight", HighPassFilters(layer, gain, rows), unsafe=True)
 
 
 @torch.no_grad()
@@ -90,18 +98,18 @@ def standardize_layers(network: nn.Module, *inputs: object) -> None:
 
 
 @torch.no_grad()
-def freeze_network(trainable: ResidualNetwork) -> ResidualNetwork:
+def freeze_branch(trainable: nn.Module) -> nn.Module:
     """Return a copy with plain layers and rounded filters."""
-    network = ResidualNetwork().to(next(trainable.parameters()).device).requires_grad_(False)
+    branch = type(trainable)().to(next(trainable.parameters()).device).requires_grad_(False)
     banks = [module for module in trainable.modules() if isinstance(module, HighPassFilters)]
     for bank in banks:
         bank.is_rounded = True
-    for name, parameter in network.named_parameters():
+    for name, parameter in branch.named_parameters():
         layer, _, attribute = name.rpartition(".")
         parameter.copy_(getattr(trainable.get_submodule(layer), attribute))
     for bank in banks:
         bank.is_rounded = False
-    return network
+    return branch
 
 
 def _round_filters(filters: Tensor) -> Tensor:

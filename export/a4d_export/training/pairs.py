@@ -11,18 +11,19 @@ from torch import Tensor
 from a4d.image.arrays import Pixels
 from a4d.image.views import Preprocessing, read_first_view
 from a4d_export.network.tiles import compute_layout, split_tiles
-from a4d_export.training.attacks import add_perturbation, is_grey, paste_patch, sample_perturbation
+from a4d_export.training.attacks import add_perturbation, is_grey, measure_correlation, paste_patch, sample_perturbation
 from a4d_export.training.corpus import Corpus
 from a4d_export.training.handling import sample_chain
 from a4d_export.training.originals import Original, sample_original
 from a4d_export.training.pattern_bank import Pattern
-from a4d_export.training.recipe import Recipe
+from a4d_export.training.recipe import PairRecipe
 from a4d_export.training.sampling import choose_weighted
 from a4d_export.training.scaling import hide_payload
 
 FAST_PREPROCESSING = Preprocessing("squash", crops=True, composites=False)
 CLIP_PREPROCESSING = replace(FAST_PREPROCESSING, resizer="pillow")
 MIN_SCALING_SIDE = 160
+SMOOTH_CORRELATION = 0.7
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Pair:
 
 
 def generate_pairs(
-    rng: np.random.Generator, corpus: Corpus, patterns: Sequence[Pattern], recipe: Recipe, count: int
+    rng: np.random.Generator, corpus: Corpus, patterns: Sequence[Pattern], recipe: PairRecipe, count: int
 ) -> list[Pair]:
     pairs: list[Pair] = []
     while len(pairs) < count:
@@ -51,7 +52,7 @@ def build_tiles(pixels: Pixels, preprocessing: Preprocessing = FAST_PREPROCESSIN
     return split_tiles(torch.from_numpy(read_first_view(pixels, preprocessing).pixels)[None])
 
 
-def _generate_pair(rng: np.random.Generator, corpus: Corpus, pattern: Pattern, recipe: Recipe) -> Pair:
+def _generate_pair(rng: np.random.Generator, corpus: Corpus, pattern: Pattern, recipe: PairRecipe) -> Pair:
     kind = choose_weighted(rng, recipe.attacks.kinds)
     original = Original(pattern.image, ("input",)) if kind == "matched" else _sample_host(rng, corpus, kind, recipe)
     clean, chain = original.pixels, sample_chain(rng, original.pixels.shape, corpus, recipe.handling)
@@ -69,6 +70,8 @@ def _generate_pair(rng: np.random.Generator, corpus: Corpus, pattern: Pattern, r
         if kind != "matched":
             noise, variant = sample_perturbation(rng, clean, kind, pattern.perturbation, recipe.attacks)
         tags |= {variant, "achromatic" if is_grey(noise) else "none"} - {"none"}
+        if measure_correlation(noise) > SMOOTH_CORRELATION:
+            tags.add("smooth")
         attacked = add_perturbation(rng, clean, noise, tags, recipe.attacks)
     for step in chain:
         clean, attacked = step.apply(clean), step.apply(attacked)
@@ -79,7 +82,7 @@ def _generate_pair(rng: np.random.Generator, corpus: Corpus, pattern: Pattern, r
     return Pair(tiles.numpy(), groups, context, distances / tiles[0, 0].numel() ** 0.5, frozenset(tags))
 
 
-def _sample_host(rng: np.random.Generator, corpus: Corpus, kind: str, recipe: Recipe) -> Original:
+def _sample_host(rng: np.random.Generator, corpus: Corpus, kind: str, recipe: PairRecipe) -> Original:
     """Return an original that is large enough for an attack of `kind`."""
     min_side = MIN_SCALING_SIDE if kind in ("scaling", "enlarged", "cloak") else 1
     while min((original := sample_original(rng, corpus, recipe.originals)).pixels.shape[:2]) < min_side:

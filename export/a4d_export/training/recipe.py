@@ -63,12 +63,14 @@ class OriginalRecipe:
     colour_cast: float = 0.05
     saturation: float = 0.1
     brightness: float = 0.12
-    noises: dict[str, float] = _declare_weights(none=0.84, camera=0.04, white=0.045, film=0.065, speckle=0.01)
+    noises: dict[str, float] = _declare_weights(
+        none=0.84, camera=0.035, white=0.05, film=0.055, speckle=0.008, impulse=0.012
+    )
     edge_aware_demosaicing: float = 0.5
     chroma_denoising: float = 0.6
     grey: float = 0.1
     filters: dict[str, float] = _declare_weights(none=0.89, unsharp_mask=0.06, sharpen_kernel=0.015, blur=0.035)
-    palettes: dict[str, float] = _declare_weights(none=0.94, web=0.02, bilevel=0.003, dithered=0.024, plain=0.013)
+    palettes: dict[str, float] = _declare_weights(none=0.935, web=0.028, bilevel=0.003, dithered=0.022, plain=0.012)
     median_cut: float = 0.3
     normal_map: float = 0.015
     compressed: float = 0.1
@@ -84,10 +86,11 @@ class HandlingRecipe:
     integer_scale: float = 0.35
     scales: Range = (0.5, 3.0)
     crop: float = 0.27
-    framings: dict[str, float] = _declare_weights(none=0.66, border=0.11, letterbox=0.03, page=0.12, photo=0.08)
+    framings: dict[str, float] = _declare_weights(none=0.65, border=0.08, letterbox=0.02, page=0.14, photo=0.11)
     full_hd_canvas: float = 0.08
-    second_compression: float = 0.22
-    webp: float = 0.1
+    second_compression: float = 0.2
+    pasted_compression: float = 0.4  # replaces the former after pasting
+    webp: float = 0.07
     low_quality: float = 0.35
     full_chroma: float = 0.15
     clip_resize: float = 0.1  # the view uses the resize of files with CLIP
@@ -105,9 +108,9 @@ class AttackRecipe:
         synthetic=0.16,
         stripes=0.03,
         patch=0.09,
-        scaling=0.09,
+        scaling=0.12,
     )
-    variants: dict[str, float] = _declare_weights(none=0.65, achromatic=0.19, random_start=0.13, edges=0.03)
+    variants: dict[str, float] = _declare_weights(none=0.62, achromatic=0.19, random_start=0.16, edges=0.03)
     achromatic_on_grey: float = 0.35
     pattern_transposition: float = 0.3
     pattern_channel_permutation: float = 0.15
@@ -125,21 +128,42 @@ class AttackRecipe:
     scaling_text: float = 0.65
     # An attack is no weaker than the root sum of squares of those that apply: a fainter one could not be learned.
     min_amplitudes: dict[str, float] = _declare_weights(
-        input=1.1, native=1.7, thumbnail=3.5, achromatic=4.2, synthetic=2.3, cloak=2.5, noisy=4.0,
+        input=1.1, native=1.7, thumbnail=4.0, achromatic=4.2, synthetic=2.3, cloak=2.5, noisy=4.0,
         palette=6.0, random_start=1.0, unsharp_mask=2.5, sharpen_kernel=3.0, rescaled=3.2, reduced=4.5, pasted=3.0,
         compressed=4.4, strongly_compressed=4.4,
     )  # fmt: skip
     smooth_min_amplitude: float = 3.0  # a further term for a smooth perturbation
     max_amplitude: float = 15.0
-    extreme: float = 0.12
+    extreme: float = 0.08
     extreme_amplitudes: Range = (12.0, 90.0)
     amplitude_skew: float = 1.4  # an exponent; above 1, it favours weak attacks
+
+
+@dataclass(frozen=True)
+class PairRecipe:
+    originals: OriginalRecipe = field(default_factory=OriginalRecipe)
+    handling: HandlingRecipe = field(default_factory=HandlingRecipe)
+    attacks: AttackRecipe = field(default_factory=AttackRecipe)
+
+
+@dataclass(frozen=True)
+class BranchRecipe:
+    """The settings that each branch has. The defaults are those of the sensitive branch."""
+
+    pairs: PairRecipe = field(default_factory=PairRecipe)
+    pairs_per_round: int = 400
+    replay_rounds: int = 32  # the most recent rounds, whose pairs stay in memory
+    learning_rate: float = 0.005
+    false_positive_cost: float = 4.0
+    min_priority: float = 0.08  # a pair is replayed in proportion to this plus its last loss, up to 1
+    new_pair_loss: float = 1.0  # assumed until a pair is drawn
 
 
 @dataclass(frozen=True)
 class Stage:
     """The steps of one round. Each reads up to `tile_count` tiles of a view, and `block_count` blocks of a tile."""
 
+    start: float  # the fraction of the rounds after which this stage begins
     step_count: int
     pairs_per_step: int
     tile_count: int
@@ -147,56 +171,81 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class SensitiveRecipe:
+class SensitiveRecipe(BranchRecipe):
     """The optimization of the sensitive branch."""
 
-    bags: Stage = Stage(step_count=140, pairs_per_step=48, tile_count=6, block_count=12)
-    whole_views: Stage = Stage(step_count=70, pairs_per_step=32, tile_count=512, block_count=14)
-    whole_view_fraction: float = 0.25  # the last rounds use that stage
-    learning_rate: float = 0.005
-    false_positive_cost: float = 4.0
+    stages: tuple[Stage, ...] = (
+        Stage(start=0.0, step_count=130, pairs_per_step=80, tile_count=5, block_count=14),
+        Stage(start=0.5, step_count=80, pairs_per_step=40, tile_count=512, block_count=16),
+        Stage(start=0.75, step_count=44, pairs_per_step=36, tile_count=512, block_count=49),
+    )
     tile_loss_weight: float = 0.3
     screen_loss_weight: float = 0.15
-    min_priority: float = 0.08  # a pair is replayed in proportion to this plus its last loss, up to 1
+
+
+def _build_strong_pair_recipe() -> PairRecipe:
+    """Strong attacks that are neither compressed nor rescaled.
+
+    An evading attack resembles sensor noise or dithering. If those were more frequent here than among real images, the
+    branch would learn to pass it.
+    """
+    return PairRecipe(
+        OriginalRecipe(
+            framings={"input": 0.52, "thumbnail": 0.06, "native": 0.35, "resized": 0.06, "upscaled": 0.01},
+            large=0.03,
+            native_input=0.04,
+            noises={"none": 0.97, "white": 0.02, "film": 0.01},
+            palettes={"none": 0.965, "web": 0.02, "bilevel": 0.002, "dithered": 0.013},
+        ),
+        HandlingRecipe(
+            first_compression=0, rescale=0, framings={"none": 0.92, "border": 0.08}, second_compression=0, clip_resize=0
+        ),
+        AttackRecipe(
+            kinds={"matched": 0.08, "transferred": 0.76, "synthetic": 0.13, "stripes": 0.03},
+            variants={"none": 0.9, "random_start": 0.1},
+            achromatic_on_grey=0,
+            min_amplitudes={"input": 5.0, "native": 5.0, "thumbnail": 5.0},
+            extreme=0.03,
+            amplitude_skew=0.8,
+        ),
+    )
 
 
 @dataclass(frozen=True)
-class RobustRecipe:
+class RobustRecipe(BranchRecipe):
     """The optimization of the robust branch, and the attacker that it is trained against."""
 
-    step_count: int = 32  # in each round
-    tile_count: int = 3  # in a bag
-    block_count: int = 14  # of each tile
-    attacked_bag_count: int = 20
-    clean_bag_count: int = 60
-    learning_rate: float = 0.006
-    false_positive_cost: float = 6.0
-    min_amplitude: float = 5.0
+    pairs: PairRecipe = field(default_factory=_build_strong_pair_recipe)
+    pairs_per_round: int = 80
+    replay_rounds: int = 100
+    learning_rate: float = 0.004
+    false_positive_cost: float = 4.0
+    min_priority: float = 0.05
+    new_pair_loss: float = 0.5
+    step_count: int = 80  # in each round
+    tile_count: int = 2  # in a bag
+    block_count: int = 20  # of each tile
+    attacked_bag_count: int = 28
+    clean_bag_count: int = 64
     attack_steps: int = 6
-    relative_bounds: Range = (0.15, 0.42)  # of the tile's amplitude
+    relative_bounds: Range = (0.15, 0.4)  # of the tile's amplitude
     max_bound: float = 4.0  # in levels
     random_start: float = 0.5
-    min_priority: float = 0.04
-    false_alarm_share: float = 0.1  # of the detector's false alarms
+    false_alarm_share: float = 0.35  # of the detector's false alarms
 
 
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    rounds: int = 64
-    pairs_per_round: int = 480
-    replay_rounds: int = 26  # the most recent rounds, whose pairs stay in memory
-    validation_pair_count: int = 600
-    validation_interval: int = 20  # in rounds
+    rounds: int = 150  # for each branch
+    validation_pair_count: int = 1000
+    validation_interval: int = 25  # in rounds
     validation_image_step: int = 12  # every 12th source image is held out
     alignment_image_count: int = 2000
-    warm_up_rounds: float = 0.5
+    warm_up_rounds: float = 1.0
     decay_fraction: float = 0.6
     weight_decay: float = 0.02
     patterns: PatternRecipe = field(default_factory=PatternRecipe)
-    originals: OriginalRecipe = field(default_factory=OriginalRecipe)
-    handling: HandlingRecipe = field(default_factory=HandlingRecipe)
-    attacks: AttackRecipe = field(default_factory=AttackRecipe)
     sensitive: SensitiveRecipe = field(default_factory=SensitiveRecipe)
     robust: RobustRecipe = field(default_factory=RobustRecipe)
 

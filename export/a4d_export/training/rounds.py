@@ -11,7 +11,7 @@ from a4d.cores import count_available_cores
 from a4d_export.training.corpus import Corpus
 from a4d_export.training.pairs import Pair, generate_pairs
 from a4d_export.training.pattern_bank import Pattern
-from a4d_export.training.recipe import Recipe
+from a4d_export.training.recipe import BranchRecipe
 
 SEED_STREAM = 2
 
@@ -22,17 +22,18 @@ class PairRounds(Dataset[list[Pair]]):
 
     corpus: Corpus
     patterns: Sequence[Pattern]
-    recipe: Recipe
+    recipe: BranchRecipe
+    seed: int
 
     def __getitem__(self, index: int) -> list[Pair]:
         cv2.setNumThreads(0)
-        rng = np.random.default_rng([self.recipe.seed, SEED_STREAM, index])
-        return generate_pairs(rng, self.corpus, self.patterns, self.recipe, self.recipe.pairs_per_round)
+        rng = np.random.default_rng([self.seed, SEED_STREAM, index])
+        return generate_pairs(rng, self.corpus, self.patterns, self.recipe.pairs, self.recipe.pairs_per_round)
 
 
 def generate_rounds(
-    corpus: Corpus, patterns: Sequence[Pattern], recipe: Recipe, indices: range
+    corpus: Corpus, patterns: Sequence[Pattern], recipe: BranchRecipe, seed: int, indices: range
 ) -> Iterable[list[Pair]]:
     worker_count = max(min(count_available_cores(), len(indices)) - 1, 0)
-    dataset = PairRounds(corpus, patterns, recipe)
+    dataset = PairRounds(corpus, patterns, recipe, seed)
     return DataLoader(dataset, None, sampler=indices, num_workers=worker_count, collate_fn=list)

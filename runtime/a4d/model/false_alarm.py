@@ -10,6 +10,7 @@ from a4d.errors import A4dError
 from a4d.model.metadata import Metadata
 from a4d.model.protobuf import locate_initializers, read_first_operand, read_span
 
+DEFAULT_FALSE_ALARM = 0.01
 CLEAN_SCORES_NAME = "rank/clean_scores"
 MIN_CALIBRATION_COUNT = 20
 CONFIDENCE = 0.95

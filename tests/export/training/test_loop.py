@@ -9,23 +9,25 @@ import a4d
 from a4d_eval.attacks.classifiers import PAPER_CLASSIFIERS
 from a4d_eval.attacks.encoders import EMBEDDING_ENCODER
 from a4d_eval.reporting.metrics import compute_auroc
+from a4d_export.network.encoders import TileEncoder
+from a4d_export.network.tiles import compute_layout, split_tiles
 from a4d_export.sources import ImageSource
 from a4d_export.training import loop
-from a4d_export.training.initialization import build_trainable_network, freeze_network
+from a4d_export.training.initialization import build_trainable_sensitive_branch, freeze_branch
 from a4d_export.training.recipe import PatternRecipe, Recipe, RobustRecipe, SensitiveRecipe, Stage
 from a4d_export.training.surrogates import SURROGATES
+from a4d_export.training.trainer import Trainer
 from support import add_binary_noise, load_sample_photo, save_images
 
 RECIPE = Recipe(
     rounds=2,
-    pairs_per_round=60,
     validation_pair_count=8,
     validation_interval=1,
     validation_image_step=4,
     alignment_image_count=30,
     patterns=PatternRecipe(batch_count=1, sources=("samples",), step_counts=((2, 1.0),)),
-    sensitive=SensitiveRecipe(Stage(60, 16, 4, 8), Stage(10, 8, 512, 8), whole_view_fraction=0.5),
-    robust=RobustRecipe(step_count=2, attacked_bag_count=4, clean_bag_count=8),
+    sensitive=SensitiveRecipe(pairs_per_round=60, stages=(Stage(0, 60, 16, 4, 8), Stage(0.5, 10, 8, 512, 8))),
+    robust=RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8),
 )
 HELD_OUT_PHOTOS = ("astronaut", "rocket")
 
@@ -60,32 +62,48 @@ def test_training_separates_noise_on_held_out_photos(run):
 
 @pytest.mark.slow
 def test_training_logs_each_validation_and_refuses_other_settings(run, sources):
-    rows = [json.loads(line) for line in (run[1] / "log.jsonl").read_text().splitlines()]
-    assert [row["round"] for row in rows] == [1, 2] and all(row["loss"] > 0 for row in rows)
+    for branch_name in ("sensitive", "robust"):
+        rows = [json.loads(line) for line in (run[1] / branch_name / "log.jsonl").read_text().splitlines()]
+        assert [row["round"] for row in rows] == [1, 2] and all(np.isfinite(row["threshold"]) for row in rows)
     with pytest.raises(a4d.A4dError, match="other settings"):
         loop.train_network(sources, run[1], replace(RECIPE, seed=1))
 
 
 @pytest.mark.slow
 def test_interrupted_training_resumes_to_the_same_weights(run, sources, tmp_path, monkeypatch):
-    save_checkpoint = loop.Trainer.save_checkpoint
+    sensitive = SensitiveRecipe(pairs_per_round=8, stages=(Stage(0, 3, 4, 4, 8),))
+    recipe, save_checkpoint = replace(RECIPE, sensitive=sensitive, validation_interval=2), Trainer.save_checkpoint
+    data = loop.load_training_data(sources, run[1], recipe)
 
     def save_then_interrupt(*arguments):
         save_checkpoint(*arguments)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop.Trainer, "save_checkpoint", save_then_interrupt)
-        loop.train_network(sources, tmp_path, RECIPE)
-    resumed, expected = loop.train_network(sources, tmp_path, RECIPE).state_dict(), run[0].state_dict()
-    assert all(torch.equal(resumed[name], expected[name]) for name in expected)
+    def train_branch(trainer_type, directory_name):
+        (directory := tmp_path / trainer_type.name / directory_name).mkdir(parents=True, exist_ok=True)
+        return loop.train_branch(trainer_type, data, directory, recipe)
+
+    # The robust branch's uninterrupted run had other settings for the sensitive branch, which must not matter.
+    uninterrupted = train_branch(loop.SensitiveTrainer, "whole"), dict(run[0].robust.named_parameters())
+    for trainer_type, expected in zip(loop.TRAINERS, uninterrupted):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Trainer, "save_checkpoint", save_then_interrupt)
+            train_branch(trainer_type, "interrupted")
+        resumed = train_branch(trainer_type, "interrupted")
+        assert all(torch.equal(resumed[name], expected[name]) for name in expected)
 
 
 def test_frozen_filters_are_exact_in_bfloat16_and_ignore_a_flat_colour(photos):
     torch.manual_seed(0)
-    trainable, views = build_trainable_network(), torch.tensor(photos[:8])
-    frozen = freeze_network(trainable)
-    for layer in (frozen.robust.encoder.fine_filters, frozen.sensitive.detail.coarse_filters):
+    trainable, tiles = build_trainable_sensitive_branch(), split_tiles(torch.tensor(photos[:8]).float())
+    frozen, layout = freeze_branch(trainable), compute_layout(tiles)
+    for layer in (frozen.screen.coarse_filters, frozen.detail.coarse_filters):
         assert torch.equal(layer.weight.bfloat16().float(), layer.weight)
         assert not layer.weight.view(len(layer.weight), -1, 3).sum(1).any()
-    assert torch.allclose(frozen(views).heads, trainable(views).heads, atol=0.01)
+    assert torch.allclose(frozen(tiles, layout).logit, trainable(tiles, layout).logit, atol=0.01)
+
+
+def test_encoder_gradient_matches_finite_differences():
+    torch.manual_seed(0)
+    encoder, tiles = TileEncoder(3, 2, [8], 4).double(), torch.rand(1, 2, 192, dtype=torch.float64) * 255
+    assert torch.autograd.gradcheck(encoder.summarize_tiles, tiles.requires_grad_(), atol=1e-8)

@@ -8,10 +8,10 @@ from a4d_export.sources import ImageSource
 from a4d_export.training.corpus import load_corpora
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern
-from a4d_export.training.recipe import Recipe
+from a4d_export.training.recipe import PairRecipe
 from a4d_export.training.scaling import FILTERS, hide_payload
 
-RECIPE = Recipe()
+RECIPE = PairRecipe()
 
 
 @pytest.fixture(scope="module")
