@@ -47,7 +47,6 @@ def test_builtin_calibration_supports_one_false_alarm_in_10000(photos, tmp_path,
         assert not detector.score(photos[0]).adversarial
 
 
-@pytest.mark.xfail(reason="one clean calibration photo scores above most attacks, and is the threshold", strict=True)
 def test_attack_is_flagged_at_one_false_alarm_in_10000(photos):
     assert a4d.Detector(backend="cpu", false_alarm=1e-4).score(add_binary_noise(photos[0])).adversarial
 

@@ -61,6 +61,6 @@ class _BlockMagnitudes(torch.autograd.Function):
         return roots
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         responses, roots = context.saved_tensors
         return responses.sign().mul_((gradient / roots.pow(3).mul_(4 * responses.shape[1]))[:, None])

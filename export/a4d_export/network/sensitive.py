@@ -38,7 +38,7 @@ class SensitiveBranch(nn.Module):
 
     def forward(self, tiles: Tensor, layout: TileLayout, selected_count: int = SELECTED_TILE_COUNT) -> SensitiveOutputs:
         def summarize_selected(indices: Tensor) -> Tensor:
-            return self.detail.summarize_tiles(_gather_tiles(tiles, indices))
+            return self.detail.summarize_tiles(gather_tiles(tiles, indices))
 
         return self.run_cascade(self.screen.summarize_tiles(tiles), summarize_selected, layout, selected_count)
 
@@ -80,7 +80,7 @@ def _select_tiles(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return indices[:, :-1], (margins + (1 - margins[:, :1]).relu()).clamp(max=1)
 
 
-def _gather_tiles(values: Tensor, indices: Tensor) -> Tensor:
+def gather_tiles(values: Tensor, indices: Tensor) -> Tensor:
     offsets = torch.arange(values.shape[0], device=values.device)[:, None] * values.shape[1]
     return values.flatten(0, 1).index_select(0, (indices + offsets).flatten()).unflatten(0, (-1, indices.shape[1]))
 

@@ -19,13 +19,16 @@ from a4d_export.training.corpus import Corpus, load_corpora
 from a4d_export.training.initialization import freeze_branch
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern, prepare_patterns
+from a4d_export.training.pooling import SummaryRounds, load_summaries, train_pooling
 from a4d_export.training.recipe import Recipe
 from a4d_export.training.robust_trainer import RobustTrainer
-from a4d_export.training.rounds import generate_rounds
+from a4d_export.training.rounds import PairRounds, generate_rounds
 from a4d_export.training.sensitive_trainer import SensitiveTrainer
 from a4d_export.training.trainer import Trainer
 
 TRAINERS: tuple[type[Trainer], ...] = (SensitiveTrainer, RobustTrainer)
+# Each phase of a run, with the fields of `Recipe` that do not affect it.
+PHASES = {"sensitive": {"pooling", "robust"}, "robust": {"sensitive", "pooling"}, "pooling": {"robust"}}
 VALIDATION_STREAM, ALIGNMENT_STREAM = 4, 5
 INITIALIZATION_PAIR_COUNT = 48
 
@@ -39,13 +42,17 @@ class TrainingData:
 
 def train_network(sources: Sequence[ImageSource], work_directory: Path, recipe: Recipe) -> ResidualNetwork:
     """Return the trained network. `work_directory` holds the caches, and each branch's log.jsonl and checkpoint."""
-    for trainer_type in TRAINERS:
-        check_settings(work_directory, trainer_type.name, sources, recipe)
+    for phase in PHASES:
+        check_settings(work_directory, phase, sources, recipe)
     data, network = load_training_data(sources, work_directory, recipe), ResidualNetwork()
     for trainer_type in TRAINERS:
         weights = train_branch(trainer_type, data, work_directory / trainer_type.name, recipe)
         network.get_submodule(trainer_type.name).load_state_dict(weights)
-    network.to(DEVICE).requires_grad_(False)
+    rounds = PairRounds(data.corpus, data.patterns, recipe.pooling, recipe.seed)
+    summary_rounds = SummaryRounds(rounds, network.sensitive, work_directory / "pooling")
+    # The indices continue after the earlier rounds, so that these pairs are new.
+    summaries = load_summaries(summary_rounds, range(recipe.rounds, recipe.rounds + recipe.pooling.rounds))
+    train_pooling(network.to(DEVICE).requires_grad_(False).sensitive, summaries, recipe)
     align_branches(np.random.default_rng([recipe.seed, ALIGNMENT_STREAM]), network, data.corpus, recipe)
     return network
 
@@ -80,12 +87,11 @@ def train_branch(trainer_type: type[Trainer], data: TrainingData, directory: Pat
     return freeze_branch(trainer.branch).state_dict()
 
 
-def check_settings(work_directory: Path, branch_name: str, sources: Sequence[ImageSource], recipe: Recipe) -> None:
-    """Refuse to resume a branch that had other settings."""
-    other_names = {trainer_type.name for trainer_type in TRAINERS} - {branch_name}
-    relevant = {name: value for name, value in asdict(recipe).items() if name not in other_names}
+def check_settings(work_directory: Path, phase: str, sources: Sequence[ImageSource], recipe: Recipe) -> None:
+    """Refuse to resume a phase that had other settings."""
+    relevant = {name: value for name, value in asdict(recipe).items() if name not in PHASES[phase]}
     settings = json.dumps([relevant, {source.name: (len(source.paths), source.weight) for source in sources}])
-    if not (path := work_directory / branch_name / "settings.json").exists():
+    if not (path := work_directory / phase / "settings.json").exists():
         write_atomically(path, settings.encode())
     elif path.read_text() != settings:
         raise A4dError(f"{path.parent}: it holds a run with other settings; delete it, or choose another --work")

@@ -5,7 +5,7 @@ alternative, and a pair is a range. Amplitudes are root mean squares (RMS) in 8-
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 Range = tuple[float, float]
@@ -231,7 +231,47 @@ class RobustRecipe(BranchRecipe):
     relative_bounds: Range = (0.15, 0.4)  # of the tile's amplitude
     max_bound: float = 4.0  # in levels
     random_start: float = 0.5
-    false_alarm_share: float = 0.35  # of the detector's false alarms
+    false_alarm_share: float = 0.6  # of the false alarms on the training images, which include very noisy ones
+
+
+def _build_pooling_pair_recipe() -> PairRecipe:
+    """These pairs set the logit's priors: less simulated noise, and more faint attacks where they can be detected."""
+    attacks = AttackRecipe()
+    return PairRecipe(
+        OriginalRecipe(
+            framings={"input": 0.5, "thumbnail": 0.07, "native": 0.33, "resized": 0.07, "upscaled": 0.03},
+            native_input=0.05,
+            noises={"none": 0.91, "camera": 0.008, "white": 0.04, "film": 0.025, "speckle": 0.005, "impulse": 0.012},
+        ),
+        HandlingRecipe(
+            untouched=0.42,
+            rescale=0.2,
+            framings={"none": 0.64, "border": 0.06, "letterbox": 0.02, "page": 0.13, "photo": 0.15},
+            second_compression=0.15,
+            pasted_compression=0.3,
+        ),
+        replace(
+            attacks,
+            kinds=attacks.kinds | {"enlarged": 0.06, "cloak": 0.02, "synthetic": 0.1, "patch": 0.07},
+            variants={"none": 0.5, "achromatic": 0.2, "random_start": 0.28, "edges": 0.02},
+            achromatic_on_grey=0.6,
+            min_amplitudes=attacks.min_amplitudes | {"input": 1.2, "random_start": 0.6, "rescaled": 4.0},
+            amplitude_skew=2.0,
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class PoolingRecipe:
+    """The last phase of the sensitive branch, in which the layers before each tile's summary are frozen."""
+
+    pairs: PairRecipe = field(default_factory=_build_pooling_pair_recipe)
+    pairs_per_round: int = 400
+    rounds: int = 40
+    step_count: int = 500
+    pairs_per_step: int = 128
+    warm_up_steps: int = 30
+    learning_rate: float = 0.0004  # a higher rate overfits
 
 
 @dataclass(frozen=True)
@@ -247,6 +287,7 @@ class Recipe:
     weight_decay: float = 0.02
     patterns: PatternRecipe = field(default_factory=PatternRecipe)
     sensitive: SensitiveRecipe = field(default_factory=SensitiveRecipe)
+    pooling: PoolingRecipe = field(default_factory=PoolingRecipe)
     robust: RobustRecipe = field(default_factory=RobustRecipe)
 
     def to_json(self) -> str:

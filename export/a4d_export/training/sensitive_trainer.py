@@ -1,7 +1,7 @@
 """The training steps of the sensitive branch, and its validation figures."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from a4d.model.false_alarm import DEFAULT_FALSE_ALARM
-from a4d_export.network.sensitive import SELECTED_TILE_COUNT, SensitiveBranch
+from a4d_export.network.sensitive import SELECTED_TILE_COUNT, SensitiveBranch, SensitiveOutputs
+from a4d_export.network.tiles import TileLayout
 from a4d_export.training.batches import Batch, build_batches, sample_bag
 from a4d_export.training.initialization import build_trainable_sensitive_branch
 from a4d_export.training.pairs import Pair
 from a4d_export.training.recipe import SensitiveRecipe, Stage
 from a4d_export.training.trainer import Trainer
 
+RunBranch = Callable[[Tensor, TileLayout, int], SensitiveOutputs]
 MIN_ROW_COUNT = 20
 
 
@@ -35,7 +37,7 @@ class SensitiveTrainer(Trainer):
         drawn, weights = self.draw_pairs(rng, stage.pairs_per_step)
         samples = [sample_bag(rng, pairs[index], stage.tile_count, stage.block_count) for index in drawn]
         for indices, batch in build_batches(samples):
-            view_losses, tile_losses = _compute_losses(self.branch, batch, self.settings)
+            view_losses, tile_losses = compute_losses(self.branch, batch, self.settings)
             ((view_losses + tile_losses) @ view_losses.new_tensor(weights[indices])).backward()
             self.losses[drawn[indices]] = view_losses.detach().cpu().numpy()
 
@@ -61,7 +63,7 @@ class SensitiveTrainer(Trainer):
         return [stage for stage in self.settings.stages if stage.start * self.recipe.rounds <= round_index][-1]
 
 
-def _compute_losses(branch: SensitiveBranch, batch: Batch, recipe: SensitiveRecipe) -> tuple[Tensor, Tensor]:
+def compute_losses(branch: RunBranch, batch: Batch, recipe: SensitiveRecipe) -> tuple[Tensor, Tensor]:
     """Return each pair's loss on its views' logits, and on its tiles' logits."""
     outputs, cost = (
         branch(batch.tiles, batch.layout, min(batch.tiles.shape[1], SELECTED_TILE_COUNT)),

@@ -14,7 +14,7 @@ from a4d_export.network.tiles import compute_layout, split_tiles
 from a4d_export.sources import ImageSource
 from a4d_export.training import loop
 from a4d_export.training.initialization import build_trainable_sensitive_branch, freeze_branch
-from a4d_export.training.recipe import PatternRecipe, Recipe, RobustRecipe, SensitiveRecipe, Stage
+from a4d_export.training.recipe import PatternRecipe, PoolingRecipe, Recipe, RobustRecipe, SensitiveRecipe, Stage
 from a4d_export.training.surrogates import SURROGATES
 from a4d_export.training.trainer import Trainer
 from support import add_binary_noise, load_sample_photo, save_images
@@ -27,6 +27,7 @@ RECIPE = Recipe(
     alignment_image_count=30,
     patterns=PatternRecipe(batch_count=1, sources=("samples",), step_counts=((2, 1.0),)),
     sensitive=SensitiveRecipe(pairs_per_round=60, stages=(Stage(0, 60, 16, 4, 8), Stage(0.5, 10, 8, 512, 8))),
+    pooling=PoolingRecipe(pairs_per_round=8, rounds=2, step_count=4, pairs_per_step=8),
     robust=RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8),
 )
 HELD_OUT_PHOTOS = ("astronaut", "rocket")

@@ -135,7 +135,6 @@ def test_noise_in_alpha_is_flagged(fast, photos, format):
     assert fast.score(encode_image(translucent, format, lossless=True)).adversarial
 
 
-@pytest.mark.xfail(reason="the bundled network misses faint achromatic noise on this photo", strict=True)
 def test_faint_noise_in_alpha_is_flagged(fast, photos):
     assert fast.score(hide_noise_in_alpha(photos[2], min_alpha=240)).adversarial
 
