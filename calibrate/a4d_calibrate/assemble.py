@@ -140,10 +140,10 @@ def _replace_outputs(
 
 
 def _make_reference_tile() -> str:
-    """Return smooth colour waves with faint noise, which saturate no layer."""
+    """Return colour waves with enough noise that neither residual logit is near zero, as a broken backend's may be."""
     rows, columns = np.mgrid[:REFERENCE_TILE_SIZE, :REFERENCE_TILE_SIZE][..., None] * 2 * np.pi / REFERENCE_TILE_SIZE
     waves = 128 + 50 * np.sin(rows + [0, 1, 2]) + 30 * np.cos(columns * [1, 1, 2])
-    return (waves + np.random.default_rng(0).normal(0, 0.4, waves.shape)).round().astype(np.uint8).tobytes().hex()
+    return (waves + np.random.default_rng(0).normal(0, 3, waves.shape)).round().astype(np.uint8).tobytes().hex()
 
 
 def _compute_tolerances(head: Head, features: Features, precision: str) -> list[float]:
