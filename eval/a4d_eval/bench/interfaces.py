@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,11 +24,12 @@ from tabulate import tabulate
 from a4d.model.bundled import BUNDLED_DETECTOR
 from a4d.scan import find_images
 from a4d_eval.bench.inputs import encode_jpeg, make_frame, select_files
+from a4d_eval.bench.timing import measure_milliseconds
 from a4d_eval.environment import get_machine_name
 
 Measure = Callable[[], float]  # returns milliseconds per image
 CPP_LABELS = {"1080p frame": "1920x1080 BGR", "224-pixel array": "224x224", "12-megapixel JPEG": "score, file"}
-CLIENT_COUNT = 64
+CLIENT_COUNT = 8  # wrk does not count the requests in flight at its end, so more clients would understate the rate
 VIDEO_FRAME_RATE = 30
 # The baseline has no `sanitize`. Each line of its input is a job, and each line of its output the time per image.
 PYTHON_WORKER = """
@@ -87,9 +87,8 @@ def start_python_worker(runtime: Path | None) -> Iterator[Callable[[str, Sequenc
 
 @contextmanager
 def start_server() -> Iterator[str]:
-    with subprocess.Popen(
-        [sys.executable, "-m", "a4d", "serve", "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
+    command = [sys.executable, "-m", "a4d", "serve", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
         try:
             address = next(line for line in server.stderr if line.startswith("listening on")).split()[-1]
@@ -99,13 +98,12 @@ def start_server() -> Iterator[str]:
 
 
 def measure_command(command: Sequence[str], paths: Sequence[str]) -> float:
-    """Time the rows of a second pass over `paths`, after a first that absorbs the start-up."""
-    with subprocess.Popen([*command, *paths, *paths], stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        arrivals = [time.perf_counter() for _ in process.stdout]
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return 1000 * (arrivals[-1] - arrivals[len(paths) - 1]) / len(paths)
+    """Subtract a run on one image, which is mostly start-up. Rows cannot be timed, since a command may buffer them."""
+    one, all_paths = (
+        measure_milliseconds(partial(subprocess.run, [*command, *arguments], capture_output=True, check=True))
+        for arguments in (paths[:1], paths)
+    )
+    return (all_paths - one) / (len(paths) - 1)
 
 
 def measure_http(url: str, script: Path, client_count: int, seconds: int, paths: Sequence[str]) -> float:
