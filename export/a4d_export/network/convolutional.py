@@ -54,7 +54,7 @@ class Summarizer(nn.Module):
         coarse = coarse.view(-1, 2, 2, CELL_SIZE, 3 * CELL_SIZE).transpose(2, 3)
         self.coarse_filters = _build_convolution(coarse.reshape(-1, 1, 2 * CELL_SIZE, 6 * CELL_SIZE))
         self.body = Body(encoders)
-        self.widths = [cast(int, encoder.block_layers[-2].out_features) for encoder in encoders]
+        self.widths = [encoder.summary_width for encoder in encoders]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # This equals `abs`, which ONNX Runtime would not fuse with the convolution.

@@ -20,7 +20,8 @@ class TileEncoder(nn.Module):
         self.fine_filters = nn.Linear(CELL_VALUE_COUNT, fine_count, bias=False)
         self.coarse_filters = nn.Linear(BLOCK_VALUE_COUNT, coarse_count, bias=False)
         self.block_layers = build_layers(fine_count + coarse_count, *block_widths)
-        self.tile_layers = build_layers(block_widths[-1] + CONTEXT_WIDTH, width, width)
+        self.summary_width = block_widths[-1]
+        self.tile_layers = build_layers(self.summary_width + CONTEXT_WIDTH, width, width)
         self.output = nn.Linear(width, 1)
 
     def forward(self, tiles: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +52,7 @@ def build_layers(*widths: int) -> nn.Sequential:
 
 
 class _BlockMagnitudes(torch.autograd.Function):
-    """Maps B×K×F responses to their B×F compressed mean magnitudes. Autograd's own gradient takes twice as long."""
+    """Maps B×K×F responses to their B×F compressed mean magnitudes. It needs fewer passes than autograd's gradient."""
 
     @staticmethod
     def forward(context: Any, responses: Tensor) -> Tensor:

@@ -7,12 +7,10 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
-from pytorch_optimizer import SOAP
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from a4d.cores import count_available_cores
@@ -25,6 +23,7 @@ from a4d_export.training.pairs import Pair
 from a4d_export.training.recipe import Recipe
 from a4d_export.training.rounds import PairRounds
 from a4d_export.training.sensitive_trainer import compute_losses
+from a4d_export.training.trainer import apply_gradients, build_optimizer
 
 SEED_STREAM = 6
 
@@ -60,16 +59,15 @@ def load_summaries(dataset: SummaryRounds, indices: range) -> list[Pair]:
 def train_pooling(branch: SensitiveBranch, pairs: Sequence[Pair], recipe: Recipe) -> None:
     """Update `branch` in place. `pairs` hold the summaries that it gives."""
     settings, rng = recipe.pooling, np.random.default_rng([recipe.seed, SEED_STREAM])
-    screen_width = cast(int, branch.screen.block_layers[-2].out_features)
 
     def run_branch(summaries: Tensor, layout: TileLayout, selected_count: int) -> SensitiveOutputs:
-        screen, detail = summaries.tensor_split([screen_width], 2)
+        screen, detail = summaries.tensor_split([branch.screen.summary_width], 2)
         return branch.run_cascade(
             screen.flatten(0, 1), lambda indices: gather_tiles(detail, indices).flatten(0, 1), layout, selected_count
         )
 
     # The layers before the summaries get no gradient, so the optimizer skips them.
-    optimizer = SOAP(branch.requires_grad_().parameters(), weight_decay=0, betas=(0.9, 0.98), precondition_frequency=20)
+    optimizer = build_optimizer(branch.requires_grad_(), weight_decay=0)
     for step in track_progress(range(settings.step_count), settings.step_count, "pooling"):
         for _, batch in build_batches(
             [pairs[index] for index in rng.integers(len(pairs), size=settings.pairs_per_step)]
@@ -77,8 +75,5 @@ def train_pooling(branch: SensitiveBranch, pairs: Sequence[Pair], recipe: Recipe
             view_losses, tile_losses = compute_losses(run_branch, batch, recipe.sensitive)
             ((view_losses + tile_losses).sum() / settings.pairs_per_step).backward()
         warm_up, decay = (step + 1) / settings.warm_up_steps, 1 - step / settings.step_count
-        optimizer.param_groups[0]["lr"] = settings.learning_rate * min(warm_up, decay)
-        nn.utils.clip_grad_norm_(branch.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        apply_gradients(optimizer, settings.learning_rate * min(warm_up, decay))
     branch.requires_grad_(False)

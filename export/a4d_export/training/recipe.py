@@ -219,7 +219,6 @@ class RobustRecipe(BranchRecipe):
     pairs_per_round: int = 80
     replay_rounds: int = 100
     learning_rate: float = 0.004
-    false_positive_cost: float = 4.0
     min_priority: float = 0.05
     new_pair_loss: float = 0.5
     step_count: int = 80  # in each round

@@ -24,6 +24,19 @@ ORDER_STREAM = 3
 INITIALIZATION_BLOCK_COUNT = 14
 
 
+def build_optimizer(branch: nn.Module, weight_decay: float) -> SOAP:
+    return SOAP(branch.parameters(), weight_decay=weight_decay, betas=(0.9, 0.98), precondition_frequency=20)
+
+
+def apply_gradients(optimizer: SOAP, learning_rate: float) -> None:
+    """Clip the accumulated gradients, take one step, and clear them."""
+    group = optimizer.param_groups[0]
+    group["lr"] = learning_rate
+    nn.utils.clip_grad_norm_(group["params"], 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 class Trainer(ABC):
     """One branch, its optimizer, and the pairs of the most recent rounds with their last losses."""
 
@@ -36,9 +49,7 @@ class Trainer(ABC):
         rng = np.random.default_rng(recipe.seed)
         batch = stack_pairs([sample_bag(rng, pair, SELECTED_TILE_COUNT, INITIALIZATION_BLOCK_COUNT) for pair in sample])
         standardize_layers(self.branch, batch.tiles, batch.layout)
-        self.optimizer = SOAP(
-            self.branch.parameters(), weight_decay=recipe.weight_decay, betas=(0.9, 0.98), precondition_frequency=20
-        )
+        self.optimizer = build_optimizer(self.branch, recipe.weight_decay)
         self.pairs: deque[Pair] = deque(maxlen=self.settings.replay_rounds * self.settings.pairs_per_round)
         self.losses = np.zeros(0)
 
@@ -67,15 +78,13 @@ class Trainer(ABC):
 
     def train_round(self, round_index: int) -> None:
         recipe, step_count, pairs = self.recipe, self.count_steps(round_index), list(self.pairs)
-        rng, group = np.random.default_rng([recipe.seed, ORDER_STREAM, round_index]), self.optimizer.param_groups[0]
+        rng = np.random.default_rng([recipe.seed, ORDER_STREAM, round_index])
         for step in range(step_count):
             self.accumulate_gradients(rng, pairs, round_index)
             elapsed_rounds = round_index + (step + 0.5) / step_count
             decay = (1 - elapsed_rounds / recipe.rounds) / recipe.decay_fraction
-            group["lr"] = self.settings.learning_rate * min(elapsed_rounds / recipe.warm_up_rounds, 1, decay)
-            nn.utils.clip_grad_norm_(group["params"], 1.0)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            warm_up = elapsed_rounds / recipe.warm_up_rounds
+            apply_gradients(self.optimizer, self.settings.learning_rate * min(warm_up, 1, decay))
 
     def save_checkpoint(self, path: Path, next_round: int) -> None:
         states = (self.branch.state_dict(), self.optimizer.state_dict())
