@@ -33,10 +33,14 @@ demo: $(DEMO)
 	$(BIN)/python -m a4d_eval.demo build/models/fused-fp32.onnx
 
 # Ray's tests start a cluster that is sized for the whole machine, so they run alone.
+test: export OMP_NUM_THREADS = 1
+# The tests start hundreds of processes. Cached bytecode and huge pages shorten each start, and each load of CLIP.
+test: export PYTHONDONTWRITEBYTECODE =
+test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test:
 	$(MAKE) --jobs 3 lint cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(RAY_TESTS)
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(RAY_TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(RAY_TESTS)
+	$(BIN)/pytest $(RAY_TESTS)
 
 test-quick: lint
 	$(BIN)/pytest --quick

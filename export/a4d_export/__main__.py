@@ -29,7 +29,8 @@ def main() -> None:
     torch.set_num_threads(max(count_available_cores() // 2, 1))  # the other cores generate pairs
     images = [path for source in list_sources(options.data, "calibration") for path in source.paths]
     recipe = Recipe(seed=options.seed, rounds=options.rounds)
-    network = train_network(list_sources(options.data, "training"), options.work / f"seed-{options.seed}", recipe)
+    sources, tuning_sources = (list_sources(options.data, role) for role in ("training", "tuning"))
+    network = train_network(sources, tuning_sources, options.work / f"seed-{options.seed}", recipe)
     write_weights_file(options.weights, network, recipe.to_json(), images)
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from a4d.errors import A4dError, logger
 from a4d_export.partial_clone import Blob, PartialClone
-from a4d_export.sources import SOURCES_FILE, SourceEntry, list_files, read_entries
+from a4d_export.sources import ROLES, SOURCES_FILE, SourceEntry, list_files, read_entries
 
 GITHUB_URL = "https://github.com"
 MAX_FILE_BYTES = 4 << 20
@@ -96,7 +96,7 @@ def format_file_name(blob: Blob) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m a4d_export.fetch", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the output directory")
-    parser.add_argument("--role", choices=["training", "calibration", "test"], help="fetch only this role's sources")
+    parser.add_argument("--role", choices=ROLES, help="fetch only this role's sources")
     parser.add_argument("--base-url", default=GITHUB_URL, help="the URL before OWNER/NAME (default: %(default)s)")
     parser.add_argument("--jobs", type=int, default=4, help="the number of parallel downloads (default: %(default)s)")
     parser.add_argument("--sources", type=Path, default=SOURCES_FILE, help="a file to read instead of sources.toml")

@@ -7,6 +7,7 @@ from pathlib import Path
 from a4d.errors import A4dError
 
 SOURCES_FILE = Path(__file__).with_name("sources.toml")
+ROLES = ("training", "tuning", "calibration", "test")
 
 
 @dataclass(frozen=True)

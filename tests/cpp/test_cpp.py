@@ -19,12 +19,14 @@ from support import (
     hide_noise_in_alpha,
     make_files_with_odd_metadata,
     make_truncated_jpegs,
+    mark_soak,
     parse_rows,
     run_cli,
     run_command,
 )
 
 RESIZERS = ("box", "fixed_point", "pillow")  # in the order of the C++ test
+SANITIZED_PREFIXES = ("size-", "exif-6", "alpha", "deep", "keyed", "CMYK", "chroma-2", "odd-exif", "imagemagick")
 BUILD = ROOT / "build" / "cpp"
 SCORE = BUILD / "a4d-score"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SCORE.exists(), reason="run `make cpp cpp-sanitized` first")]
@@ -32,7 +34,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SCORE.exists(), reason="r
 
 @pytest.fixture(scope="module")
 def vectors(photos, tmp_path_factory):
-    """Images, each with the views that Python scores beside it."""
     directory, photo = tmp_path_factory.mktemp("vectors"), Image.fromarray(photos[0]).resize((131, 90))
     files = {"224.png": encode_image(photos[1]), "224-noisy.png": encode_image(add_binary_noise(photos[1]))}
     for size in [(1, 1), (3, 500), (224, 300), (300, 224), (225, 223), (230, 1500), (1203, 801), (60, 64)]:
@@ -72,15 +73,18 @@ def vectors(photos, tmp_path_factory):
         }
     for name, content in files.items():
         (directory / name).write_bytes(content)
-        for mode in RESIZE_MODES:
-            settings = [Preprocessing(mode, resizer == "box", resizer == "box", resizer) for resizer in RESIZERS]
-            views = [view for preprocessing in settings for view in read_views(content, preprocessing)]
-            (directory / f"{name}.{mode}").write_bytes(b"".join(view.pixels.tobytes() for view in views))
     return [directory / name for name in files]
 
 
-def test_the_library_under_sanitizers(model, vectors):
-    process = run_command(ROOT / "build" / "cpp-sanitized" / "a4d-test", model(), vectors[0].parent)
+@pytest.mark.parametrize("prefixes", [SANITIZED_PREFIXES, mark_soak("")], ids=["each decoder", "every file"])
+def test_the_library_under_sanitizers(model, vectors, tmp_path, prefixes):
+    for path in (path for path in vectors if path.name.startswith(prefixes)):
+        (tmp_path / path.name).symlink_to(path)
+        for mode in RESIZE_MODES:
+            settings = [Preprocessing(mode, resizer == "box", resizer == "box", resizer) for resizer in RESIZERS]
+            views = [view for preprocessing in settings for view in read_views(path, preprocessing)]
+            (tmp_path / f"{path.name}.{mode}").write_bytes(b"".join(view.pixels.tobytes() for view in views))
+    process = run_command(ROOT / "build" / "cpp-sanitized" / "a4d-test", model(), tmp_path)
     assert process.returncode == 0, process.stderr
     assert " 0 failed" in process.stdout
 

@@ -12,7 +12,7 @@ from PIL import Image
 from a4d.errors import A4dError
 from a4d_export import fetch
 from a4d_export.partial_clone import PartialClone
-from a4d_export.sources import SourceEntry, list_sources, read_entries
+from a4d_export.sources import ROLES, SourceEntry, list_sources, read_entries
 
 PHOTO_COUNT = 6
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5000\n"
@@ -136,7 +136,7 @@ def test_existing_directory_with_other_files_is_refused_and_kept(base_url, entry
 def test_bundled_entries_are_pinned_and_unique():
     entries = read_entries()
     assert len({entry.directory for entry in entries}) == len(entries)
-    assert {entry.role for entry in entries} == {"training", "calibration", "test"}
+    assert {entry.role for entry in entries} == set(ROLES)
     for entry in entries:
         assert re.fullmatch(r"[0-9a-f]{40}", entry.commit)
         assert re.fullmatch(r"[\w.-]+/[\w.-]+", entry.repository)

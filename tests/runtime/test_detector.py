@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -74,14 +75,14 @@ def test_order_batch_size_and_threads_do_not_change_the_rows(model, fast, photos
 
 
 @pytest.mark.parametrize(
-    ("backend", "precision"),
-    [("cpu", "int8"), mark_soak("cpu", "fp32"), mark_soak("openvino", "fp32"), mark_soak("openvino", "int8")],
+    ("backend", "precision", "count"),
+    [("cpu", "int8", 3), *(mark_soak(*pair, 16) for pair in product(["cpu", "openvino"], ["fp32", "int8"]))],
 )
-def test_a_score_depends_on_neither_batch_size_nor_neighbours(model, photos, backend, precision):
+def test_a_score_depends_on_neither_batch_size_nor_neighbours(model, photos, backend, precision, count):
     with a4d.Detector(model("fused", precision), backend) as detector:
         (alone,) = detector.infer(photos[:1], ["heads"])
-        (among_photos,) = detector.infer(photos[:17], ["heads"])
-        (among_noise,) = detector.infer(np.stack([photos[0], *add_binary_noise(photos[1:16], 255)]), ["heads"])
+        (among_photos,) = detector.infer(photos[: count + 1], ["heads"])
+        (among_noise,) = detector.infer(np.stack([photos[0], *add_binary_noise(photos[1:count], 255)]), ["heads"])
     assert np.array_equal(among_photos[0], among_noise[0])
     assert alone[0] == pytest.approx(among_photos[0], abs=1e-4)
 

@@ -51,8 +51,8 @@ RECIPES = {
     "embedding": AttackRecipe(3),
     "autoattack": AttackRecipe(2),
     "bim": AttackRecipe(3),
-    "clip-b16": AttackRecipe(4, 16),
-    "pgd-native": AttackRecipe(2, 8),  # each step costs 16 times as much as at 224 pixels
+    "clip-b16": AttackRecipe(4),
+    "pgd-native": AttackRecipe(2),  # each step costs 16 times as much as at 224 pixels
 }
 
 

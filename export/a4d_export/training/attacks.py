@@ -74,6 +74,22 @@ def paste_patch(rng: np.random.Generator, pixels: Pixels, pattern: np.ndarray, r
     """Replace a rectangle with high-contrast content: `pattern` at several scales, on grey or on the image."""
     area = pixels.shape[0] * pixels.shape[1] * sample_log_uniform(rng, 0.02, 0.2)
     height, width = (int(np.clip(area**0.5 * rng.uniform(0.8, 1.25), 1, side)) for side in pixels.shape[:2])
+    content = _sample_patch_content(rng, height, width, pattern, recipe)
+    patched, window = pixels.copy(), sample_window(rng, pixels.shape, height, width)
+    patched[window] = edits.round_to_pixels(
+        content + (pixels[window] if rng.random() < recipe.translucent_patch else 128)
+    )
+    return patched
+
+
+def make_bare_patch(rng: np.random.Generator, pixels: Pixels, pattern: np.ndarray, recipe: AttackRecipe) -> Pixels:
+    """Return a patch that fills the size of `pixels`, as its author saves it before printing or pasting it."""
+    return edits.round_to_pixels(_sample_patch_content(rng, len(pixels), pixels.shape[1], pattern, recipe) + 128)
+
+
+def _sample_patch_content(
+    rng: np.random.Generator, height: int, width: int, pattern: np.ndarray, recipe: AttackRecipe
+) -> np.ndarray:
     noise, content = _transform_pattern(rng, pattern, recipe), np.zeros((height, width, 3), np.float32)
     for _ in range(rng.integers(1, 4)):
         scale = 4 ** rng.random() ** 2
@@ -81,14 +97,8 @@ def paste_patch(rng: np.random.Generator, pixels: Pixels, pattern: np.ndarray, r
         content += cv2.resize(layer, (width, height), interpolation=cv2.INTER_LINEAR) * rng.uniform(0.3, 1)
     content /= measure_rms(content)
     if rng.random() < recipe.white_noise_patch:  # what unconstrained sign steps from a random start leave
-        content = (sample_gaussian(rng, content.shape) + content * rng.random()) * sample_log_uniform(rng, 25, 150)
-    else:
-        content *= sample_log_uniform(rng, 20, 140)
-    patched, window = pixels.copy(), sample_window(rng, pixels.shape, height, width)
-    patched[window] = edits.round_to_pixels(
-        content + (pixels[window] if rng.random() < recipe.translucent_patch else 128)
-    )
-    return patched
+        return (sample_gaussian(rng, content.shape) + content * rng.random()) * sample_log_uniform(rng, 25, 150)
+    return content * sample_log_uniform(rng, 20, 140)
 
 
 def measure_correlation(noise: np.ndarray) -> float:

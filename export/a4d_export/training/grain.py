@@ -53,6 +53,19 @@ def add_impulse_noise(rng: np.random.Generator, pixels: Pixels, _: OriginalRecip
     return edits.compress_jpeg(noisy.reshape(pixels.shape), int(rng.integers(70, 97)))
 
 
+def simulate_scan(rng: np.random.Generator, pixels: Pixels) -> Pixels:
+    """A drawing as dark, uneven ink on paper, which a scanner then sharpens and saves as a JPEG."""
+    grey = cv2.cvtColor(pixels[:500, :500], cv2.COLOR_RGB2GRAY)
+    ink = cv2.absdiff(grey, cv2.medianBlur(grey, 15))  # strokes only: a grainy fill would contradict an attack
+    scales = sample_log_uniform(rng, 1, 2.5) * rng.uniform(0.8, 1.25, 2)
+    ink = cv2.resize(ink.astype(np.float32), None, fx=scales[0], fy=scales[1])
+    texture = cv2.GaussianBlur(sample_gaussian(rng, ink.shape), (0, 0), rng.uniform(0.4, 1.2))
+    ink = ink * rng.uniform(0.8, 2.5) * (1 + texture * rng.uniform(0, 0.8)) + texture * sample_log_uniform(rng, 1, 6)
+    paper = rng.uniform(170, 290) * rng.uniform(0.95, 1, 3)
+    page = edits.round_to_pixels(cv2.merge([np.float32(level) - ink for level in paper]))
+    return edits.compress_jpeg(edits.sharpen(page, 1.5, int(rng.integers(150))), int(rng.integers(50, 96)))
+
+
 def measure_rms(values: np.ndarray) -> float:
     return max(cv2.norm(values) / values.size**0.5, 1e-6)
 

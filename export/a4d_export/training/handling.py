@@ -13,7 +13,7 @@ from a4d_export.training.edits import Pixels
 from a4d_export.training.recipe import HandlingRecipe
 from a4d_export.training.sampling import choose_weighted, sample_log_uniform, sample_region, sample_window
 
-MAX_SIDE, MIN_PASTED_SIDE = 1300, 160
+MAX_SIDE = 1300
 FULL_HD = (1080, 1920)
 STRONG_COMPRESSION_QUALITY, STRONG_REDUCTION = 72, 0.8
 
@@ -49,7 +49,7 @@ def sample_chain(
     framing = choose_weighted(rng, recipe.framings)
     if framing in ("border", "letterbox"):
         steps.append(_sample_border(rng, height, width, framing))
-    elif framing != "none" and min(height, width) >= MIN_PASTED_SIDE:
+    elif framing != "none" and min(height, width) >= recipe.min_pasted_side:
         steps.append(_sample_paste(rng, height, width, framing, corpus, recipe))
     is_pasted = any("pasted" in step.tags for step in steps)
     if rng.random() < (recipe.pasted_compression if is_pasted else recipe.second_compression):

@@ -1,12 +1,12 @@
-"""The seeded, resumable training run: perturbation patterns first, then each branch in rounds that add fresh pairs."""
+"""The seeded, resumable training run: perturbation patterns first, then each phase in rounds that add fresh pairs."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+from torch import nn
 
 from a4d.errors import A4dError
 from a4d.progress import track_progress
@@ -17,18 +17,17 @@ from a4d_export.tensors import DEVICE
 from a4d_export.training.alignment import align_branches
 from a4d_export.training.corpus import Corpus, load_corpora
 from a4d_export.training.initialization import freeze_branch
+from a4d_export.training.mining import emphasize_hard_images
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern, prepare_patterns
-from a4d_export.training.pooling import SummaryRounds, load_summaries, train_pooling
 from a4d_export.training.recipe import Recipe
 from a4d_export.training.robust_trainer import RobustTrainer
-from a4d_export.training.rounds import PairRounds, generate_rounds
-from a4d_export.training.sensitive_trainer import SensitiveTrainer
+from a4d_export.training.rounds import generate_rounds
+from a4d_export.training.sensitive_trainer import SensitiveTrainer, TuningTrainer
 from a4d_export.training.trainer import Trainer
 
-TRAINERS: tuple[type[Trainer], ...] = (SensitiveTrainer, RobustTrainer)
 # Each phase of a run, with the fields of `Recipe` that do not affect it.
-PHASES = {"sensitive": {"pooling", "robust"}, "robust": {"sensitive", "pooling"}, "pooling": {"robust"}}
+PHASES = {"sensitive": {"tuning", "robust"}, "robust": {"sensitive", "tuning"}, "tuning": {"robust"}}
 VALIDATION_STREAM, ALIGNMENT_STREAM = 4, 5
 INITIALIZATION_PAIR_COUNT = 48
 
@@ -40,20 +39,25 @@ class TrainingData:
     patterns: Sequence[Pattern]
 
 
-def train_network(sources: Sequence[ImageSource], work_directory: Path, recipe: Recipe) -> ResidualNetwork:
-    """Return the trained network. `work_directory` holds the caches, and each branch's log.jsonl and checkpoint."""
+def train_network(
+    sources: Sequence[ImageSource], tuning_sources: Sequence[ImageSource], work_directory: Path, recipe: Recipe
+) -> ResidualNetwork:
+    """Return the trained network. `work_directory` holds the caches, and each phase's log.jsonl and checkpoint."""
+    all_sources = [*sources, *tuning_sources]
     for phase in PHASES:
-        check_settings(work_directory, phase, sources, recipe)
-    data, network = load_training_data(sources, work_directory, recipe), ResidualNetwork()
-    for trainer_type in TRAINERS:
-        weights = train_branch(trainer_type, data, work_directory / trainer_type.name, recipe)
-        network.get_submodule(trainer_type.name).load_state_dict(weights)
-    rounds = PairRounds(data.corpus, data.patterns, recipe.pooling, recipe.seed)
-    summary_rounds = SummaryRounds(rounds, network.sensitive, work_directory / "pooling")
-    # The indices continue after the earlier rounds, so that these pairs are new.
-    summaries = load_summaries(summary_rounds, range(recipe.rounds, recipe.rounds + recipe.pooling.rounds))
-    train_pooling(network.to(DEVICE).requires_grad_(False).sensitive, summaries, recipe)
-    align_branches(np.random.default_rng([recipe.seed, ALIGNMENT_STREAM]), network, data.corpus, recipe)
+        check_settings(work_directory, phase, all_sources if phase == TuningTrainer.name else sources, recipe)
+    data, network = load_training_data(sources, work_directory, recipe), ResidualNetwork().requires_grad_(False)
+    robust = train_branch(RobustTrainer, data, work_directory, recipe)
+    network.robust.load_state_dict(freeze_branch(robust).state_dict())
+    sensitive = train_branch(SensitiveTrainer, data, work_directory, recipe)
+    network.sensitive.load_state_dict(freeze_branch(sensitive).state_dict())
+
+    data = load_training_data(all_sources, work_directory, recipe)
+    logits_path = work_directory / TuningTrainer.name / "image-logits.npy"
+    hard_data = replace(data, corpus=emphasize_hard_images(data.corpus, network.sensitive, recipe.tuning, logits_path))
+    sensitive = train_branch(TuningTrainer, hard_data, work_directory, recipe, sensitive)
+    network.sensitive.load_state_dict(freeze_branch(sensitive).state_dict())
+    align_branches(np.random.default_rng([recipe.seed, ALIGNMENT_STREAM]), network.to(DEVICE), data.corpus, recipe)
     return network
 
 
@@ -64,11 +68,20 @@ def load_training_data(sources: Sequence[ImageSource], work_directory: Path, rec
     return TrainingData(corpus, held_out, patterns)
 
 
-def train_branch(trainer_type: type[Trainer], data: TrainingData, directory: Path, recipe: Recipe) -> dict[str, Tensor]:
-    """Return the branch's weights. They do not depend on the other branch or on its settings."""
+def train_branch(
+    trainer_type: type[Trainer],
+    data: TrainingData,
+    work_directory: Path,
+    recipe: Recipe,
+    initial_branch: nn.Module | None = None,
+) -> nn.Module:
+    """Run one phase, from random weights or those of `initial_branch`, and return the branch in its trainable form."""
+    directory = work_directory / trainer_type.name
     settings, rng = getattr(recipe, trainer_type.name), np.random.default_rng([recipe.seed, VALIDATION_STREAM])
     sample = generate_pairs(rng, data.corpus, data.patterns, settings.pairs, INITIALIZATION_PAIR_COUNT)
     trainer, checkpoint_path = trainer_type(recipe, sample), directory / "checkpoint.pt"
+    if initial_branch:
+        trainer.branch.load_state_dict(initial_branch.state_dict())
     first_round, losses = trainer.load_checkpoint(checkpoint_path) if checkpoint_path.exists() else (0, np.zeros(0))
     if rounds := range(first_round, recipe.rounds):
         validation = generate_pairs(rng, data.held_out, data.patterns, settings.pairs, recipe.validation_pair_count)
@@ -77,14 +90,14 @@ def train_branch(trainer_type: type[Trainer], data: TrainingData, directory: Pat
             trainer.add_pairs(pairs)
         trainer.losses = losses
         fresh_pairs = generate_rounds(data.corpus, data.patterns, settings, recipe.seed, rounds)
-        for index, pairs in track_progress(zip(rounds, fresh_pairs), len(rounds), f"{trainer.name} branch"):
+        for index, pairs in track_progress(zip(rounds, fresh_pairs), len(rounds), f"{trainer.name} phase"):
             trainer.add_pairs(pairs)
             trainer.train_round(index)
             if (index + 1) % recipe.validation_interval == 0 or index + 1 == recipe.rounds:
                 with (directory / "log.jsonl").open("a") as log:
                     print(json.dumps({"round": index + 1} | trainer.measure_validation(validation)), file=log)
             trainer.save_checkpoint(checkpoint_path, index + 1)
-    return freeze_branch(trainer.branch).state_dict()
+    return trainer.branch
 
 
 def check_settings(work_directory: Path, phase: str, sources: Sequence[ImageSource], recipe: Recipe) -> None:

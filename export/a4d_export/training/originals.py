@@ -10,12 +10,11 @@ from a4d.image.resize import SIZE
 from a4d_export.training import edits
 from a4d_export.training.corpus import Corpus
 from a4d_export.training.edits import Pixels
-from a4d_export.training.grain import NOISES
+from a4d_export.training.grain import NOISES, simulate_scan
 from a4d_export.training.recipe import OriginalRecipe
 from a4d_export.training.sampling import choose_weighted, sample_log_uniform, sample_region
 
 JPEG_ALIGNMENT = 16
-THUMBNAIL_SIDES = (28, 32, 32, 32, 48, 64, 64, 64, 96, 128)
 SIDE_RANGES = {False: (260, 640), True: (640, 1280)}  # of an ordinary image, and of a large one
 
 
@@ -30,6 +29,8 @@ class Original:
 def sample_original(rng: np.random.Generator, corpus: Corpus, recipe: OriginalRecipe) -> Original:
     is_drawing = rng.random() < recipe.drawing
     source, pixels = ("drawings", corpus.sample_drawing(rng)) if is_drawing else corpus.sample_image(rng)
+    if is_drawing and recipe.scanned_drawing and rng.random() < recipe.scanned_drawing:
+        source, pixels = "scans", simulate_scan(rng, pixels)
     framing = choose_weighted(rng, recipe.framings)
     pixels = _apply_framing(rng, pixels, framing, recipe)
     if rng.random() < recipe.flip:
@@ -60,7 +61,7 @@ def _apply_framing(rng: np.random.Generator, pixels: Pixels, framing: str, recip
     if framing == "input" and rng.random() < recipe.native_input and min(height, width) >= SIZE:
         return sample_region(rng, pixels, SIZE, SIZE, JPEG_ALIGNMENT)
     if framing in ("input", "thumbnail"):
-        side = SIZE if framing == "input" else int(rng.choice(THUMBNAIL_SIDES))
+        side = SIZE if framing == "input" else int(rng.choice(recipe.thumbnail_sides))
         limit = sample_log_uniform(rng, *SIDE_RANGES[False]) * 1.5
         region = sample_region(
             rng, pixels, *(max(round(min(e, limit) * rng.uniform(0.7, 1)), 1) for e in (height, width))

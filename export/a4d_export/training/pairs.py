@@ -11,7 +11,14 @@ from torch import Tensor
 from a4d.image.arrays import Pixels
 from a4d.image.views import Preprocessing, read_first_view
 from a4d_export.network.tiles import compute_layout, split_tiles
-from a4d_export.training.attacks import add_perturbation, is_grey, measure_correlation, paste_patch, sample_perturbation
+from a4d_export.training.attacks import (
+    add_perturbation,
+    is_grey,
+    make_bare_patch,
+    measure_correlation,
+    paste_patch,
+    sample_perturbation,
+)
 from a4d_export.training.corpus import Corpus
 from a4d_export.training.handling import sample_chain
 from a4d_export.training.originals import Original, sample_original
@@ -65,6 +72,8 @@ def _generate_pair(rng: np.random.Generator, corpus: Corpus, pattern: Pattern, r
         attacked = hide_payload(rng, clean, corpus.sample_image(rng)[1], recipe.attacks)
     elif kind == "patch":
         attacked = paste_patch(rng, clean, pattern.perturbation, recipe.attacks)
+    elif kind == "bare_patch":
+        attacked = make_bare_patch(rng, clean, pattern.perturbation, recipe.attacks)
     else:
         noise, variant = pattern.perturbation.astype(np.float32), "none"
         if kind != "matched":
@@ -85,6 +94,7 @@ def _generate_pair(rng: np.random.Generator, corpus: Corpus, pattern: Pattern, r
 def _sample_host(rng: np.random.Generator, corpus: Corpus, kind: str, recipe: PairRecipe) -> Original:
     """Return an original that is large enough for an attack of `kind`."""
     min_side = MIN_SCALING_SIDE if kind in ("scaling", "enlarged", "cloak") else 1
-    while min((original := sample_original(rng, corpus, recipe.originals)).pixels.shape[:2]) < min_side:
+    originals = recipe.originals_by_kind.get(kind, recipe.originals)
+    while min((original := sample_original(rng, corpus, originals)).pixels.shape[:2]) < min_side:
         pass
     return original

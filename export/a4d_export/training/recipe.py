@@ -43,7 +43,9 @@ class OriginalRecipe:
     """How a clean image is made from a source image, before any attack."""
 
     drawing: float = 0.04
+    scanned_drawing: float = 0.0  # of the drawings
     framings: dict[str, float] = _declare_weights(input=0.42, thumbnail=0.08, native=0.35, resized=0.11, upscaled=0.04)
+    thumbnail_sides: tuple[int, ...] = (28, 32, 32, 32, 48, 64, 64, 64, 96, 128)
     large: float = 0.14  # of the native, resized and upscaled framings
     native_input: float = 0.12  # a 224-pixel image is a crop, not a reduction
     resizers: dict[str, float] = field(
@@ -87,6 +89,7 @@ class HandlingRecipe:
     scales: Range = (0.5, 3.0)
     crop: float = 0.27
     framings: dict[str, float] = _declare_weights(none=0.65, border=0.08, letterbox=0.02, page=0.14, photo=0.11)
+    min_pasted_side: int = 160
     full_hd_canvas: float = 0.08
     second_compression: float = 0.2
     pasted_compression: float = 0.4  # replaces the former after pasting
@@ -144,6 +147,7 @@ class PairRecipe:
     originals: OriginalRecipe = field(default_factory=OriginalRecipe)
     handling: HandlingRecipe = field(default_factory=HandlingRecipe)
     attacks: AttackRecipe = field(default_factory=AttackRecipe)
+    originals_by_kind: dict[str, OriginalRecipe] = field(default_factory=dict)  # for attacks that need other sizes
 
 
 @dataclass(frozen=True)
@@ -233,50 +237,63 @@ class RobustRecipe(BranchRecipe):
     false_alarm_share: float = 0.6  # of the false alarms on the training images, which include very noisy ones
 
 
-def _build_pooling_pair_recipe() -> PairRecipe:
-    """These pairs set the logit's priors: less simulated noise, and more faint attacks where they can be detected."""
+def _build_tuning_pair_recipe() -> PairRecipe:
+    """These pairs set the logit's priors: less simulated noise, and faint attacks only where they can be detected."""
+    originals = OriginalRecipe(
+        drawing=0.05,
+        scanned_drawing=0.5,
+        framings={"input": 0.47, "thumbnail": 0.1, "native": 0.33, "resized": 0.07, "upscaled": 0.03},
+        thumbnail_sides=(28, 32, 32, 48, 64, 64, 80, 96, 128, 160, 180, 200),
+        native_input=0.05,
+        noises={"none": 0.91, "camera": 0.008, "white": 0.045, "film": 0.022, "speckle": 0.005, "impulse": 0.01},
+        palettes={"none": 0.933, "web": 0.028, "bilevel": 0.002, "dithered": 0.02, "plain": 0.017},
+    )
     attacks = AttackRecipe()
+    floors = {"input": 1.2, "random_start": 0.6, "achromatic": 4.6, "rescaled": 4.0}
     return PairRecipe(
-        OriginalRecipe(
-            framings={"input": 0.5, "thumbnail": 0.07, "native": 0.33, "resized": 0.07, "upscaled": 0.03},
-            native_input=0.05,
-            noises={"none": 0.91, "camera": 0.008, "white": 0.04, "film": 0.025, "speckle": 0.005, "impulse": 0.012},
-        ),
+        originals,
         HandlingRecipe(
-            untouched=0.42,
+            untouched=0.36,
             rescale=0.2,
-            framings={"none": 0.64, "border": 0.06, "letterbox": 0.02, "page": 0.13, "photo": 0.15},
+            framings={"none": 0.58, "border": 0.06, "letterbox": 0.02, "page": 0.16, "photo": 0.18},
+            min_pasted_side=140,
             second_compression=0.15,
             pasted_compression=0.3,
         ),
         replace(
             attacks,
-            kinds=attacks.kinds | {"enlarged": 0.06, "cloak": 0.02, "synthetic": 0.1, "patch": 0.07},
-            variants={"none": 0.5, "achromatic": 0.2, "random_start": 0.28, "edges": 0.02},
+            kinds=attacks.kinds
+            | {"enlarged": 0.06, "cloak": 0.02, "synthetic": 0.1, "patch": 0.05, "bare_patch": 0.025, "scaling": 0.09},
+            variants={"none": 0.48, "achromatic": 0.2, "random_start": 0.3, "edges": 0.02},
             achromatic_on_grey=0.6,
-            min_amplitudes=attacks.min_amplitudes | {"input": 1.2, "random_start": 0.6, "rescaled": 4.0},
+            min_amplitudes=attacks.min_amplitudes | floors | {"compressed": 5.0, "strongly_compressed": 6.0},
             amplitude_skew=2.0,
         ),
+        {
+            "scaling": replace(originals, framings={"native": 0.6, "upscaled": 0.4}, large=0.55),
+            "bare_patch": replace(originals, framings={"thumbnail": 1.0}),
+        },
     )
 
 
 @dataclass(frozen=True)
-class PoolingRecipe:
-    """The last phase of the sensitive branch, in which the layers before each tile's summary are frozen."""
+class TuningRecipe(SensitiveRecipe):
+    """The second phase of the sensitive branch. It adds the tuning sources, and favours the hardest clean images."""
 
-    pairs: PairRecipe = field(default_factory=_build_pooling_pair_recipe)
-    pairs_per_round: int = 400
-    rounds: int = 40
-    step_count: int = 500
-    pairs_per_step: int = 128
-    warm_up_steps: int = 30
-    learning_rate: float = 0.0004  # a higher rate overfits
+    pairs: PairRecipe = field(default_factory=_build_tuning_pair_recipe)
+    learning_rate: float = 0.003
+    stages: tuple[Stage, ...] = (
+        Stage(start=0.0, step_count=40, pairs_per_step=52, tile_count=512, block_count=24),
+        Stage(start=0.6, step_count=26, pairs_per_step=56, tile_count=512, block_count=49),
+    )
+    hard_image_share: float = 0.12  # the images with the highest logits after the first phase
+    hard_image_weight: int = 5  # each is drawn this many times as often as another image of its source
 
 
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    rounds: int = 150  # for each branch
+    rounds: int = 150  # of each phase
     validation_pair_count: int = 1000
     validation_interval: int = 25  # in rounds
     validation_image_step: int = 12  # every 12th source image is held out
@@ -286,7 +303,7 @@ class Recipe:
     weight_decay: float = 0.02
     patterns: PatternRecipe = field(default_factory=PatternRecipe)
     sensitive: SensitiveRecipe = field(default_factory=SensitiveRecipe)
-    pooling: PoolingRecipe = field(default_factory=PoolingRecipe)
+    tuning: TuningRecipe = field(default_factory=TuningRecipe)
     robust: RobustRecipe = field(default_factory=RobustRecipe)
 
     def to_json(self) -> str:

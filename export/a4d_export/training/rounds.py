@@ -11,7 +11,7 @@ from a4d.cores import count_available_cores
 from a4d_export.training.corpus import Corpus
 from a4d_export.training.pairs import Pair, generate_pairs
 from a4d_export.training.pattern_bank import Pattern
-from a4d_export.training.recipe import BranchRecipe, PoolingRecipe
+from a4d_export.training.recipe import BranchRecipe
 
 SEED_STREAM = 2
 
@@ -22,7 +22,7 @@ class PairRounds(Dataset[list[Pair]]):
 
     corpus: Corpus
     patterns: Sequence[Pattern]
-    recipe: BranchRecipe | PoolingRecipe
+    recipe: BranchRecipe
     seed: int
 
     def __getitem__(self, index: int) -> list[Pair]:

@@ -1,7 +1,7 @@
 """The training steps of the sensitive branch, and its validation figures."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from a4d.model.false_alarm import DEFAULT_FALSE_ALARM
-from a4d_export.network.sensitive import SELECTED_TILE_COUNT, SensitiveBranch, SensitiveOutputs
-from a4d_export.network.tiles import TileLayout
+from a4d_export.network.sensitive import SELECTED_TILE_COUNT, SensitiveBranch
 from a4d_export.training.batches import Batch, build_batches, sample_bag
 from a4d_export.training.initialization import build_trainable_sensitive_branch
 from a4d_export.training.pairs import Pair
 from a4d_export.training.recipe import SensitiveRecipe, Stage
 from a4d_export.training.trainer import Trainer
 
-RunBranch = Callable[[Tensor, TileLayout, int], SensitiveOutputs]
 MIN_ROW_COUNT = 20
 
 
@@ -63,14 +61,15 @@ class SensitiveTrainer(Trainer):
         return [stage for stage in self.settings.stages if stage.start * self.recipe.rounds <= round_index][-1]
 
 
-def compute_losses(branch: RunBranch, batch: Batch, recipe: SensitiveRecipe) -> tuple[Tensor, Tensor]:
+class TuningTrainer(SensitiveTrainer):
+    name = "tuning"
+
+
+def compute_losses(branch: SensitiveBranch, batch: Batch, recipe: SensitiveRecipe) -> tuple[Tensor, Tensor]:
     """Return each pair's loss on its views' logits, and on its tiles' logits."""
-    outputs, cost = (
-        branch(batch.tiles, batch.layout, min(batch.tiles.shape[1], SELECTED_TILE_COUNT)),
-        recipe.false_positive_cost,
-    )
+    outputs = branch(batch.tiles, batch.layout, min(batch.tiles.shape[1], SELECTED_TILE_COUNT))
     signs = outputs.logit.new_tensor([1, -1]).repeat(len(batch.is_attacked))
-    costs = torch.where(signs > 0, cost, 1.0)
+    costs = torch.where(signs > 0, recipe.false_positive_cost, 1.0)
 
     def compute_tile_loss(logits: Tensor, mask: Tensor) -> Tensor:
         return (softplus(logits * signs[:, None]) * mask).sum(1) / mask.sum(1).clamp(min=1)

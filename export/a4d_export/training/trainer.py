@@ -40,7 +40,7 @@ def apply_gradients(optimizer: SOAP, learning_rate: float) -> None:
 class Trainer(ABC):
     """One branch, its optimizer, and the pairs of the most recent rounds with their last losses."""
 
-    name: ClassVar[str]  # of the branch in `ResidualNetwork`, and of its settings in `Recipe`
+    name: ClassVar[str]  # of the phase, and of its settings in `Recipe`
 
     def __init__(self, recipe: Recipe, sample: Sequence[Pair]) -> None:
         torch.manual_seed(recipe.seed)

@@ -14,7 +14,7 @@ from a4d_export.network.tiles import compute_layout, split_tiles
 from a4d_export.sources import ImageSource
 from a4d_export.training import loop
 from a4d_export.training.initialization import build_trainable_sensitive_branch, freeze_branch
-from a4d_export.training.recipe import PatternRecipe, PoolingRecipe, Recipe, RobustRecipe, SensitiveRecipe, Stage
+from a4d_export.training.recipe import PatternRecipe, Recipe, RobustRecipe, SensitiveRecipe, Stage, TuningRecipe
 from a4d_export.training.surrogates import SURROGATES
 from a4d_export.training.trainer import Trainer
 from support import add_binary_noise, load_sample_photo, save_images
@@ -27,10 +27,17 @@ RECIPE = Recipe(
     alignment_image_count=30,
     patterns=PatternRecipe(batch_count=1, sources=("samples",), step_counts=((2, 1.0),)),
     sensitive=SensitiveRecipe(pairs_per_round=60, stages=(Stage(0, 60, 16, 4, 8), Stage(0.5, 10, 8, 512, 8))),
-    pooling=PoolingRecipe(pairs_per_round=8, rounds=2, step_count=4, pairs_per_step=8),
+    tuning=TuningRecipe(pairs_per_round=8, stages=(Stage(0, 2, 8, 512, 8),), learning_rate=0.0003),
     robust=RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8),
 )
 HELD_OUT_PHOTOS = ("astronaut", "rocket")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_drawings():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("a4d_export.training.corpus.DRAWING_COUNT", 6)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +50,7 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(sources, tmp_path_factory):
     directory = tmp_path_factory.mktemp("run")
-    return loop.train_network(sources, directory, RECIPE), directory
+    return loop.train_network(sources, [], directory, RECIPE), directory
 
 
 def test_surrogates_exclude_the_evaluation_models():
@@ -63,30 +70,35 @@ def test_training_separates_noise_on_held_out_photos(run):
 
 @pytest.mark.slow
 def test_training_logs_each_validation_and_refuses_other_settings(run, sources):
-    for branch_name in ("sensitive", "robust"):
-        rows = [json.loads(line) for line in (run[1] / branch_name / "log.jsonl").read_text().splitlines()]
+    for phase in loop.PHASES:
+        rows = [json.loads(line) for line in (run[1] / phase / "log.jsonl").read_text().splitlines()]
         assert [row["round"] for row in rows] == [1, 2] and all(np.isfinite(row["threshold"]) for row in rows)
     with pytest.raises(a4d.A4dError, match="other settings"):
-        loop.train_network(sources, run[1], replace(RECIPE, seed=1))
+        loop.train_network(sources, [], run[1], replace(RECIPE, seed=1))
 
 
 @pytest.mark.slow
 def test_interrupted_training_resumes_to_the_same_weights(run, sources, tmp_path, monkeypatch):
-    sensitive = SensitiveRecipe(pairs_per_round=8, stages=(Stage(0, 3, 4, 4, 8),))
-    recipe, save_checkpoint = replace(RECIPE, sensitive=sensitive, validation_interval=2), Trainer.save_checkpoint
-    data = loop.load_training_data(sources, run[1], recipe)
+    recipe, save_checkpoint = replace(RECIPE, validation_interval=2), Trainer.save_checkpoint
+    data, initial_branch = loop.load_training_data(sources, run[1], recipe), build_trainable_sensitive_branch()
 
     def save_then_interrupt(*arguments):
         save_checkpoint(*arguments)
         raise KeyboardInterrupt
 
     def train_branch(trainer_type, directory_name):
-        (directory := tmp_path / trainer_type.name / directory_name).mkdir(parents=True, exist_ok=True)
-        return loop.train_branch(trainer_type, data, directory, recipe)
+        (tmp_path / directory_name / trainer_type.name).mkdir(parents=True, exist_ok=True)
+        start = initial_branch if trainer_type is loop.TuningTrainer else None
+        return freeze_branch(
+            loop.train_branch(trainer_type, data, tmp_path / directory_name, recipe, start)
+        ).state_dict()
 
-    # The robust branch's uninterrupted run had other settings for the sensitive branch, which must not matter.
-    uninterrupted = train_branch(loop.SensitiveTrainer, "whole"), dict(run[0].robust.named_parameters())
-    for trainer_type, expected in zip(loop.TRAINERS, uninterrupted):
+    uninterrupted = {
+        loop.TuningTrainer: train_branch(loop.TuningTrainer, "whole"),
+        loop.RobustTrainer: dict(run[0].robust.named_parameters()),
+    }
+    assert torch.allclose(uninterrupted[loop.TuningTrainer]["output.weight"], initial_branch.output.weight, atol=0.01)
+    for trainer_type, expected in uninterrupted.items():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Trainer, "save_checkpoint", save_then_interrupt)
             train_branch(trainer_type, "interrupted")

@@ -4,25 +4,38 @@ import cv2
 import numpy as np
 import pytest
 
+from a4d_export.network.weights import load_network
 from a4d_export.sources import ImageSource
 from a4d_export.training.corpus import load_corpora
+from a4d_export.training.mining import emphasize_hard_images
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern
-from a4d_export.training.recipe import PairRecipe
+from a4d_export.training.recipe import TuningRecipe
 from a4d_export.training.scaling import FILTERS, hide_payload
+from support import add_binary_noise
 
-RECIPE = PairRecipe()
+RECIPE = TuningRecipe().pairs
 
 
 @pytest.fixture(scope="module")
 def corpora(small_photo_directory, tmp_path_factory):
     sources = [ImageSource("samples", "photos", sorted(small_photo_directory.iterdir()), 1.0)]
-    return load_corpora(sources, tmp_path_factory.mktemp("corpus"), 3, 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("a4d_export.training.corpus.DRAWING_COUNT", 6)
+        return load_corpora(sources, tmp_path_factory.mktemp("corpus"), 3, 0)
 
 
 def test_validation_images_are_held_out(corpora):
     training, validation = (set(corpus.files["samples"]) for corpus in corpora)
     assert (len(training), len(validation), training & validation) == (5, 2, set())
+
+
+def test_mining_repeats_the_image_with_the_highest_logit(corpora, photos, tmp_path):
+    np.save(noisy_path := tmp_path / "noisy.npy", add_binary_noise(photos[0]))
+    corpus = replace(corpora[0], files={"samples": [*corpora[0].files["samples"], noisy_path]})
+    recipe = TuningRecipe(hard_image_share=0.1, hard_image_weight=3)
+    mined = emphasize_hard_images(corpus, load_network().sensitive, recipe, tmp_path / "logits.npy")
+    assert mined.files["samples"] == [*corpus.files["samples"], noisy_path, noisy_path]
 
 
 @pytest.mark.parametrize("kind", RECIPE.attacks.kinds)

@@ -19,6 +19,7 @@ from support import (
     assert_usage_error,
     encode_image,
     load_sample_photo,
+    mark_soak,
     parse_rows,
     run_cli,
     save_images,
@@ -70,7 +71,7 @@ def test_file_names_stay_text(model, small_photo_directory, tmp_path):
     assert {row["adversarial"] for row in rows} == {"false"}
 
 
-@pytest.mark.parametrize("method", ["fast", "paper", "fused"])
+@pytest.mark.parametrize("method", ["fast", mark_soak("paper"), "fused"])
 def test_explain_writes_distinct_files_for_equal_names(model, photos, tmp_path, method):
     for directory in ("a", "b"):
         save_images(photos[:1], tmp_path / directory)
