@@ -18,7 +18,7 @@ CMAKE := cmake -S runtime/cpp -DCMAKE_PREFIX_PATH=$(abspath $(CPP_DEPS))
 RAY_TESTS := tests/runtime/test_ray_scan.py
 CPP_SOURCES := $(shell find runtime/cpp examples/cpp -name '*.[ch]pp')
 
-.PHONY: demo test test-quick lint wheels format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
+.PHONY: demo test test-ray test-quick lint wheels format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
 .PRECIOUS: $(VENV)/.installed-%
 
 # The stamp's name lists the extras.
@@ -32,14 +32,17 @@ demo: $(DEMO)
 	$(MAKE) build/models/fused-fp32.onnx
 	$(BIN)/python -m a4d_eval.demo build/models/fused-fp32.onnx
 
-# Ray's tests start a cluster that is sized for the whole machine, so they run alone.
 test: export OMP_NUM_THREADS = 1
 # The tests start hundreds of processes. Cached bytecode and huge pages shorten each start, and each load of CLIP.
 test: export PYTHONDONTWRITEBYTECODE =
 test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test:
-	$(MAKE) --jobs 3 lint cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
+	$(MAKE) --jobs 3 $(DEV) cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
+	$(MAKE) --jobs 2 lint test-ray
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(RAY_TESTS)
+
+# Ray's tests start a cluster, so they have a pytest process of their own.
+test-ray: $(DEV)
 	$(BIN)/pytest $(RAY_TESTS)
 
 test-quick: lint

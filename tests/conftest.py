@@ -56,6 +56,15 @@ def model(tmp_path_factory, scratch_directory, pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def small_fused_model(photos, scratch_directory):
+    """An FP16 `fused` file whose CLIP has two narrow layers, for tests that depend only on the graph's structure."""
+    from a4d_eval.bench.random_clip import RandomClip
+
+    RandomClip(128, 2).export_detector("fused", photos[-20:], path := scratch_directory / "small-fused.onnx")
+    return path
+
+
+@pytest.fixture(scope="session")
 def fast(model):
     with a4d.Detector(model(), "cpu") as detector:
         yield detector

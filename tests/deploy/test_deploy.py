@@ -13,7 +13,7 @@ import yaml
 
 from a4d.cli import build_parser
 from guard_support import make_attacked_photo, make_chat_request, make_pdf_part, make_typeset_pdf
-from support import ROOT, run_command, start_server
+from support import ROOT, assert_usage_error, run_command, start_server
 
 DEPLOY = ROOT / "deploy"
 
@@ -46,6 +46,13 @@ def test_the_dockerfiles_steps_give_a_server_that_writes_no_file(tmp_path):
             process = run_command(*command, cwd=source, env=build_environment)
             assert process.returncode == 0, process.stderr
     shutil.rmtree(source)  # the final stage has only the prefix
+
+    for arguments, extra in [
+        (["export", "-o", "new.onnx"], "export"),
+        (["score", "-", "--backend=openvino"], "openvino"),
+    ]:
+        process = run_command(prefix / "bin" / "a4d", *arguments, cwd=home, env=build_environment, input="")
+        assert_usage_error(process, f".[{extra}]")
 
     image, installed_files = dict(instructions), set(tmp_path.rglob("*"))
     variables = read_image_variables() | {"A4D_HOST": "127.0.0.1", "A4D_API_KEY": "key", "HOME": home, "TMPDIR": home}

@@ -21,12 +21,14 @@ pytestmark = pytest.mark.slow
 SMALL = Budget(clean=12, edited=3, attacked=4, tuning=3)
 
 
-def test_a_report_has_every_method_and_figure_and_names_stay_text(model, photos, tmp_path, monkeypatch):
+def test_a_report_has_every_method_and_figure_and_names_stay_text(
+    model, small_fused_model, photos, tmp_path, monkeypatch
+):
     monkeypatch.setattr(false_alarms, "EDITS", {"Grey": false_alarms.EDITS["Grey"]})  # CLIP scores each edit and page
     monkeypatch.setattr(false_alarms, "PAGE_COUNT", 2)
     for index, name in enumerate(("pilot", "pet", "cup")):
         save_images(photos[index::7], tmp_path / "<i>data" / name)
-    detectors = {"<b>$x$": model("fused", "int8"), "fast": model()}
+    detectors = {"<b>$x$": small_fused_model, "fast": model()}
     dataset = load_dataset(tmp_path / "<i>data")
     dataset = replace(dataset, tuning=dataset.test[12:], test=dataset.test[:12])
     report = evaluate(Plan(detectors, dataset, attacks=["fgsm"], budget=SMALL, unrounded=["fgsm"]), tmp_path)

@@ -13,19 +13,20 @@ from a4d.backends.onnx_runtime import open_session
 from a4d.image.views import Preprocessing
 from a4d_export.engine import compile_engine
 from a4d_export.graph.turing import replace_matrix_products
-from support import assert_usage_error, run_cli
+from support import ROOT, assert_usage_error, mark_soak, run_cli
 
 pytestmark = pytest.mark.slow
+SMALL_MODEL = ROOT / "tests/runtime/model/saved/format-1.onnx"  # it compiles fastest
 
 
 @pytest.mark.parametrize(
     ("method", "precision", "gpu"),
     [
-        ("fused", "fp16", "sm89"),
         ("fast", "int8", "sm120"),
-        pytest.param("paper", "fp32", "sm86", marks=pytest.mark.soak),
-        pytest.param("fused", "fp32", "sm75", marks=pytest.mark.soak),
-        pytest.param("fused", "int8", "sm86", marks=pytest.mark.soak),
+        mark_soak("fused", "fp16", "sm89"),
+        mark_soak("paper", "fp32", "sm86"),
+        mark_soak("fused", "fp32", "sm75"),
+        mark_soak("fused", "int8", "sm86"),
     ],
 )
 def test_tensorrt_compiles_each_method_and_precision(model, scratch_directory, method, precision, gpu):
@@ -38,6 +39,11 @@ def test_tensorrt_compiles_each_method_and_precision(model, scratch_directory, m
         assert 80e6 < len(plan) < 250e6
 
 
+def test_tensorrt_compiles_every_kind_of_layer_for_turing(small_fused_model, tmp_path):
+    compile_engine(small_fused_model, engine := tmp_path / "fused.engine", "sm75")
+    assert len(engine_file.read_engine(engine, small_fused_model)[0]) > 1e6
+
+
 def test_the_rewrite_for_turing_keeps_the_outputs(model, fast, photos):
     replace_matrix_products(rewritten := onnx.load(model()))
     assert not {"Gemm", "MatMul"} & {node.op_type for node in rewritten.graph.node}
@@ -46,14 +52,12 @@ def test_the_rewrite_for_turing_keeps_the_outputs(model, fast, photos):
 
 
 def test_an_engine_is_tied_to_its_file_and_builder(model, small_photo_directory, tmp_path, monkeypatch):
-    compile_engine(model(), engine := tmp_path / "fast.engine", "sm89")
-    assert_usage_error(
-        run_cli("score", model("fast", "fp16"), small_photo_directory, "--engine", engine), "another file"
-    )
+    compile_engine(SMALL_MODEL, engine := tmp_path / "fast.engine", "sm89")
+    assert_usage_error(run_cli("score", model(), small_photo_directory, "--engine", engine), "another file")
     assert_usage_error(run_cli("score", model(), small_photo_directory, "--engine", model()), "not an a4d engine")
     monkeypatch.setattr(engine_file, "get_builder_name", lambda trt: "tensorrt_rtx-99")
     with pytest.raises(a4d.DetectorFileError, match="built by"):
-        engine_file.read_engine(engine, model())
+        engine_file.read_engine(engine, SMALL_MODEL)
 
 
 @pytest.mark.parametrize(("gpu", "planar"), [("sm75", False), ("sm89", True)])
@@ -62,15 +66,15 @@ def test_tensorrt_compiles_the_view_graph(gpu, planar):
     assert build_plan(engine_file.import_tensorrt(prefer_rtx=True), graph, "views", gpu)
 
 
-def test_automatic_engine_targets_the_local_gpu_and_is_rebuilt_if_damaged(model, tmp_path, monkeypatch, caplog):
+def test_automatic_engine_targets_the_local_gpu_and_is_rebuilt_if_damaged(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("A4D_CACHE", str(tmp_path))
     commands, run = [], engine_file.subprocess.run
     monkeypatch.setattr(
         engine_file.subprocess, "run", lambda command, **options: commands.append(command) or run(command, **options)
     )
-    arguments = model(), engine_file.import_tensorrt(prefer_rtx=True), "sm75", 0
+    arguments = SMALL_MODEL, engine_file.import_tensorrt(prefer_rtx=True), "sm86", 0
     assert engine_file.load_or_build_engine(*arguments) == engine_file.load_or_build_engine(*arguments)
-    assert len(commands) == 1 and "--gpu sm75" in " ".join(commands[0])
+    assert len(commands) == 1 and "--gpu sm86" in " ".join(commands[0])
     (entry,) = (tmp_path / cache.DIRECTORY_NAME).iterdir()
     with entry.open("r+b") as file:
         file.seek(entry.stat().st_size // 2)

@@ -27,7 +27,7 @@ def wheel(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "env")
 
 
-@pytest.mark.slow
+@pytest.mark.soak  # the test of the Dockerfile also installs the package, and names missing extras
 def test_bare_wheel_scores_and_names_each_missing_extra(wheel, small_photo_directory, tmp_path):
     assert len(parse_rows(run_checked(A4D, "score", small_photo_directory, "--format", "jsonl", cwd=tmp_path))) == 7
     bench = run_checked(A4D, "bench", "--size", "320x240", "--rounds", 1, "--batch", 1, cwd=tmp_path)
