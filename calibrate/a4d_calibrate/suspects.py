@@ -11,8 +11,8 @@ from a4d_calibrate.head import Features
 
 SuspectPolicy = Literal["refuse", "drop", "keep"]
 MIN_DEVIATIONS = 4.0  # above the set's median, so that a source whose images are all grainy has no suspects
-# Of the residual network, so that a grainy photo among smooth ones is not a suspect. About 1% of clean photos exceed
-# the group's logit, so that applies only if far more images than that do.
+# Of the residual network, so that a grainy photo among smooth ones is not a suspect. Training shifts its logit so
+# that 1% of clean photos exceed zero, so the group's logit applies only if far more images than that do.
 MIN_LOGIT, MIN_GROUP_LOGIT = 4.0, 0.0
 MIN_GROUP_COUNT, MIN_GROUP_FRACTION = 3, 0.03  # the two are added
 MAD_TO_DEVIATION = 1.4826

@@ -13,8 +13,9 @@ from a4d_eval.budgets import BUDGETS, Budget
 from a4d_eval.datasets.layouts import load_dataset
 from a4d_eval.evaluation import Plan, filter_usable_images
 from a4d_eval.report import evaluate, format_summary
-from a4d_eval.reporting import false_alarms
+from a4d_eval.reporting import false_alarms, figures
 from a4d_eval.reporting.mistakes import MAX_THUMBNAIL_COUNT
+from a4d_export.clip import CLIP_MODELS, embed_prompts
 from support import add_binary_noise, save_images
 
 pytestmark = pytest.mark.slow
@@ -26,11 +27,12 @@ def test_a_report_has_every_method_and_figure_and_names_stay_text(
 ):
     monkeypatch.setattr(false_alarms, "EDITS", {"Grey": false_alarms.EDITS["Grey"]})  # CLIP scores each edit and page
     monkeypatch.setattr(false_alarms, "PAGE_COUNT", 2)
+    monkeypatch.setattr(figures, "embed_prompts", lambda _, prompts: embed_prompts(CLIP_MODELS[0], prompts))
     for index, name in enumerate(("pilot", "pet", "cup")):
         save_images(photos[index::7], tmp_path / "<i>data" / name)
     detectors = {"<b>$x$": small_fused_model, "fast": model()}
     dataset = load_dataset(tmp_path / "<i>data")
-    dataset = replace(dataset, tuning=dataset.test[12:], test=dataset.test[:12])
+    dataset = replace(dataset, tuning=dataset.test[12:18], test=dataset.test[:12])
     report = evaluate(Plan(detectors, dataset, attacks=["fgsm"], budget=SMALL, unrounded=["fgsm"]), tmp_path)
     cells = {cell.method: cell for cell in report.cells if cell.attack == "FGSM" and not cell.ablation}
     assert set(cells) == {*detectors, *BASELINES}

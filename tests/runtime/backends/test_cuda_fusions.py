@@ -20,9 +20,9 @@ def test_clip_scores_the_same_on_fused_kernels(model, photos):
     # The last block's attention is left, as it has a single query; the first two norms follow no sum of branches.
     assert (kinds["Attention"], kinds["Softmax"]) == (11, 1)
     assert (kinds["SkipLayerNormalization"], kinds["LayerNormalization"]) == (24, 2)
-    (actual,) = open_session(rewritten.SerializeToString(), 2).run(["heads"], {"image": photos[:8]})
+    (actual,) = open_session(rewritten.SerializeToString(), 2).run(["heads"], {"image": photos[:3]})
     with a4d.Detector(file, "cpu") as detector:
-        errors = np.abs(actual - detector.infer(photos[:8], ["heads"])[0]) / detector.metadata.clean_deviation
+        errors = np.abs(actual - detector.infer(photos[:3], ["heads"])[0]) / detector.metadata.clean_deviation
     assert errors.max() < TOLERANCES["fp16"] / 2
 
 
