@@ -59,14 +59,7 @@ def test_drawings_are_not_flagged(fast, draw):
 
 @pytest.mark.parametrize(
     "variant",
-    [
-        "Unedited",
-        "Model input",
-        "Thumbnail, 64 pixels",
-        "JPEG 85",
-        "Grey",
-        pytest.param("Web palette, dithered", marks=pytest.mark.xfail(reason="3.6% are flagged", strict=True)),
-    ],
+    ["Unedited", "Model input", "Thumbnail, 64 pixels", "JPEG 85", "Grey", "Web palette, dithered"],
 )
 def test_false_alarms_hold_on_each_variant_of_held_out_photos(fast, held_out_photos, variant):
     assert np.mean([result.adversarial for result in fast.score_many(map(VARIANTS[variant], held_out_photos))]) <= 0.03
