@@ -55,7 +55,9 @@ def train_network(
     data = load_training_data(all_sources, work_directory, recipe)
     logits_path = work_directory / TuningTrainer.name / "image-logits.npy"
     hard_data = replace(data, corpus=emphasize_hard_images(data.corpus, network.sensitive, recipe.tuning, logits_path))
-    sensitive = train_branch(TuningTrainer, hard_data, work_directory, recipe, sensitive)
+    tuned = train_branch(TuningTrainer, hard_data, work_directory, recipe, sensitive)
+    for parameter, tuned_parameter in zip(sensitive.parameters(), tuned.parameters(), strict=True):
+        parameter.detach().lerp_(tuned_parameter.detach(), recipe.tuning.interpolation)
     network.sensitive.load_state_dict(freeze_branch(sensitive).state_dict())
     align_branches(np.random.default_rng([recipe.seed, ALIGNMENT_STREAM]), network.to(DEVICE), data.corpus, recipe)
     return network

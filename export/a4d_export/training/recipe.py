@@ -234,7 +234,7 @@ class RobustRecipe(BranchRecipe):
     relative_bounds: Range = (0.15, 0.4)  # of the tile's amplitude
     max_bound: float = 4.0  # in levels
     random_start: float = 0.5
-    false_alarm_share: float = 0.6  # of the false alarms on the training images, which include very noisy ones
+    false_alarm_share: float = 0.4  # of the false alarms on the training images, which include very noisy ones
 
 
 def _build_tuning_pair_recipe() -> PairRecipe:
@@ -288,6 +288,9 @@ class TuningRecipe(SensitiveRecipe):
     )
     hard_image_share: float = 0.12  # the images with the highest logits after the first phase
     hard_image_weight: int = 5  # each is drawn this many times as often as another image of its source
+    # The final weights are this fraction of the way from the first phase's to the tuned ones. That lowers the most
+    # extreme clean logits, which set the threshold at small false-alarm rates.
+    interpolation: float = 0.65
 
 
 @dataclass(frozen=True)
