@@ -32,6 +32,7 @@ demo: $(DEMO)
 	$(MAKE) build/models/fused-fp32.onnx
 	$(BIN)/python -m a4d_eval.demo build/models/fused-fp32.onnx
 
+# Three workers keep two cores busy, since many tests wait for a server.
 test: export OMP_NUM_THREADS = 1
 # The tests start hundreds of processes. Cached bytecode and huge pages shorten each start, and each load of CLIP.
 test: export PYTHONDONTWRITEBYTECODE =
@@ -39,7 +40,7 @@ test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test:
 	$(MAKE) --jobs 3 $(DEV) cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
 	$(MAKE) --jobs 2 lint test-ray
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore $(RAY_TESTS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore $(RAY_TESTS)
 
 # Ray's tests start a cluster, so they have a pytest process of their own.
 test-ray: $(DEV)
