@@ -62,6 +62,12 @@ def add_quantized_weight(part: GraphBuilder, weight: np.ndarray, axis: int, outp
     )
 
 
+def compute_rounding_error(weight: np.ndarray, axis: int) -> np.ndarray:
+    """Return `weight` minus the values that `add_quantized_weight` gives."""
+    integers, step = _quantize_weight(weight, axis)
+    return weight - integers * step
+
+
 def _quantize_weight(weight: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the integers, and a step for each output along `axis`, which is 0 or 1. The other of the two is the input.
 
