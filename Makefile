@@ -32,11 +32,11 @@ demo: $(DEMO)
 	$(MAKE) build/models/fused-fp32.onnx
 	$(BIN)/python -m a4d_eval.demo build/models/fused-fp32.onnx
 
-# Three workers keep two cores busy, since many tests wait for a server.
 test: export OMP_NUM_THREADS = 1
 # The tests start hundreds of processes. Cached bytecode and huge pages shorten each start, and each load of CLIP.
 test: export PYTHONDONTWRITEBYTECODE =
 test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+# Three workers keep two cores busy, since many tests wait for a server.
 test:
 	$(MAKE) --jobs 3 $(DEV) cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
 	$(MAKE) --jobs 2 lint test-ray

@@ -3,7 +3,7 @@
 import copy
 
 import numpy as np
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from a4d.model.graph import GraphBuilder
 from a4d_export.graph.quantization import Ranges, add_input_quantization, add_quantized_weight, compute_rounding_error
@@ -16,7 +16,6 @@ def build_residual_part(exported: ModelProto, ranges: Ranges | None) -> tuple[Gr
     """Return the nodes, and the input of each quantizable layer, from which `ranges` are measured."""
     part, activations = GraphBuilder(f"{LOWERED_PART}/int8"), {}
     constants = {constant.name: constant for constant in copy.deepcopy(exported.graph).initializer}
-    layers = []
     for node in map(copy.deepcopy, exported.graph.node):
         if node.op_type == "Conv" and node.name.startswith(f"{LOWERED_PART}/"):
             features, weight = node.input[:2]
@@ -25,14 +24,17 @@ def build_residual_part(exported: ModelProto, ranges: Ranges | None) -> tuple[Gr
                 node.input[0] = add_input_quantization(part, features, float(np.abs(ranges[weight]).max()) / 127)
                 values = numpy_helper.to_array(constants.pop(weight))
                 add_quantized_weight(part, values, 0, output=weight)
-                layers.append((node, compute_rounding_error(values, 0)[..., 0, 0] @ ranges[weight][1]))
+                _, input_means, _ = ranges[weight]
+                _add_to_bias(node, compute_rounding_error(values, 0)[..., 0, 0] @ input_means, constants, part)
         part.nodes.append(node)
-    # Each bias absorbs the mean error of the rounded weights.
-    for node, error in layers:
-        if len(node.input) > 2:
-            bias = constants[node.input[2]]
-            bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + error, bias.name))
-        else:
-            node.input.append(part.add_constant(error))
     part.constants.extend(constants.values())
     return part, activations
+
+
+def _add_to_bias(node: NodeProto, offset: np.ndarray, constants: dict[str, TensorProto], part: GraphBuilder) -> None:
+    """Add `offset`, the mean error of the rounded weights, to a Conv node's bias. A node without a bias gains one."""
+    if len(node.input) > 2:
+        name = node.input[2]
+        constants[name] = numpy_helper.from_array(numpy_helper.to_array(constants[name]) + offset, name)
+    else:
+        node.input.append(part.add_constant(offset))
