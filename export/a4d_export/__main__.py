@@ -9,7 +9,7 @@ import torch
 from a4d.cores import count_available_cores
 from a4d.errors import A4dError
 from a4d_export.measure import write_weights_file
-from a4d_export.sources import list_sources
+from a4d_export.sources import TRAINING_ROLES, list_sources
 from a4d_export.tensors import retain_freed_memory
 from a4d_export.training.loop import train_network
 from a4d_export.training.recipe import Recipe
@@ -29,8 +29,8 @@ def main() -> None:
     torch.set_num_threads(max(count_available_cores() // 2, 1))  # the other cores generate pairs
     images = [path for source in list_sources(options.data, "calibration") for path in source.paths]
     recipe = Recipe(seed=options.seed, rounds=options.rounds)
-    sources, tuning_sources = (list_sources(options.data, role) for role in ("training", "tuning"))
-    network = train_network(sources, tuning_sources, options.work / f"seed-{options.seed}", recipe)
+    sources = {role: list_sources(options.data, role) for role in TRAINING_ROLES}
+    network = train_network(sources, options.work / f"seed-{options.seed}", recipe)
     write_weights_file(options.weights, network, recipe.to_json(), images)
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from a4d.errors import A4dError
 
 SOURCES_FILE = Path(__file__).with_name("sources.toml")
-ROLES = ("training", "tuning", "calibration", "test")
+TRAINING_ROLES = ("training", "tuning", "refinement")  # in the order in which they join the training
+ROLES = (*TRAINING_ROLES, "calibration", "test")
 
 
 @dataclass(frozen=True)

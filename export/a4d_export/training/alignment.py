@@ -26,7 +26,7 @@ def align_branches(rng: np.random.Generator, network: ResidualNetwork, corpus: C
         tiles = build_tiles(pixels if index % 3 else resize_with_pillow(pixels, "squash"))
         rows.append(network.score_tiles(tiles.to(DEVICE).float()).heads[0].cpu().numpy())
     rates = np.array([DEFAULT_FALSE_ALARM, REFERENCE_RATE])
-    share, (sensitive, robust) = recipe.robust.false_alarm_share, np.transpose(rows)
+    share, (sensitive, robust) = recipe.robust_false_alarm_share, np.transpose(rows)
     shift = np.quantile(sensitive, 1 - DEFAULT_FALSE_ALARM)
     network.sensitive.output.bias.sub_(float(shift))
     targets, actual = np.quantile(sensitive - shift, 1 - rates * (1 - share)), np.quantile(robust, 1 - rates * share)

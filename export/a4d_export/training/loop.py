@@ -1,9 +1,10 @@
 """The seeded, resumable training run: perturbation patterns first, then each phase in rounds that add fresh pairs."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from torch import nn
@@ -12,7 +13,8 @@ from a4d.errors import A4dError
 from a4d.progress import track_progress
 from a4d.storage import write_atomically
 from a4d_export.network import ResidualNetwork
-from a4d_export.sources import ImageSource
+from a4d_export.network.sensitive import SensitiveBranch
+from a4d_export.sources import TRAINING_ROLES, ImageSource
 from a4d_export.tensors import DEVICE
 from a4d_export.training.alignment import align_branches
 from a4d_export.training.corpus import Corpus, load_corpora
@@ -20,14 +22,22 @@ from a4d_export.training.initialization import freeze_branch
 from a4d_export.training.mining import emphasize_hard_images
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern, prepare_patterns
-from a4d_export.training.recipe import Recipe
+from a4d_export.training.recipe import Recipe, TuningRecipe
 from a4d_export.training.robust_trainer import RobustTrainer
 from a4d_export.training.rounds import generate_rounds
-from a4d_export.training.sensitive_trainer import SensitiveTrainer, TuningTrainer
+from a4d_export.training.sensitive_trainer import SensitiveTrainer
 from a4d_export.training.trainer import Trainer
 
-# Each phase of a run, with the fields of `Recipe` that do not affect it.
-PHASES = {"sensitive": {"tuning", "robust"}, "robust": {"sensitive", "tuning"}, "tuning": {"robust"}}
+# Each branch's trainer, and its phases in order. A phase is named as its settings in `Recipe`, and reads the sources
+# with the given roles.
+BRANCHES: dict[str, tuple[type[Trainer], dict[str, Sequence[str]]]] = {
+    "robust": (RobustTrainer, {"robust": TRAINING_ROLES[:1], "hardening": TRAINING_ROLES}),
+    "sensitive": (
+        SensitiveTrainer,
+        {"sensitive": TRAINING_ROLES[:1], "tuning": TRAINING_ROLES[:2], "refinement": TRAINING_ROLES},
+    ),
+}
+PHASES = {phase: roles for _, phases in BRANCHES.values() for phase, roles in phases.items()}
 VALIDATION_STREAM, ALIGNMENT_STREAM = 4, 5
 INITIALIZATION_PAIR_COUNT = 48
 
@@ -39,26 +49,20 @@ class TrainingData:
     patterns: Sequence[Pattern]
 
 
-def train_network(
-    sources: Sequence[ImageSource], tuning_sources: Sequence[ImageSource], work_directory: Path, recipe: Recipe
-) -> ResidualNetwork:
-    """Return the trained network. `work_directory` holds the caches, and each phase's log.jsonl and checkpoint."""
-    all_sources = [*sources, *tuning_sources]
+def train_network(sources: Mapping[str, Sequence[ImageSource]], work_directory: Path, recipe: Recipe) -> ResidualNetwork:
+    """`sources` is keyed by role. `work_directory` holds the caches, and each phase's log.jsonl and checkpoint."""
+    phase_sources = {phase: [source for role in roles for source in sources[role]] for phase, roles in PHASES.items()}
     for phase in PHASES:
-        check_settings(work_directory, phase, all_sources if phase == TuningTrainer.name else sources, recipe)
-    data, network = load_training_data(sources, work_directory, recipe), ResidualNetwork().requires_grad_(False)
-    robust = train_branch(RobustTrainer, data, work_directory, recipe)
-    network.robust.load_state_dict(freeze_branch(robust).state_dict())
-    sensitive = train_branch(SensitiveTrainer, data, work_directory, recipe)
-    network.sensitive.load_state_dict(freeze_branch(sensitive).state_dict())
-
-    data = load_training_data(all_sources, work_directory, recipe)
-    logits_path = work_directory / TuningTrainer.name / "image-logits.npy"
-    hard_data = replace(data, corpus=emphasize_hard_images(data.corpus, network.sensitive, recipe.tuning, logits_path))
-    tuned = train_branch(TuningTrainer, hard_data, work_directory, recipe, sensitive)
-    for parameter, tuned_parameter in zip(sensitive.parameters(), tuned.parameters(), strict=True):
-        parameter.detach().lerp_(tuned_parameter.detach(), recipe.tuning.interpolation)
-    network.sensitive.load_state_dict(freeze_branch(sensitive).state_dict())
+        check_settings(work_directory, phase, phase_sources[phase], recipe)
+    network = ResidualNetwork().requires_grad_(False)
+    for name, (trainer_type, phases) in BRANCHES.items():
+        branch = None
+        for phase in phases:
+            data = load_training_data(phase_sources[phase], work_directory, recipe)
+            run_phase = tune_branch if isinstance(getattr(recipe, phase), TuningRecipe) else train_branch
+            branch = run_phase(trainer_type, data, work_directory / phase, recipe, branch)
+        assert branch is not None
+        network.get_submodule(name).load_state_dict(freeze_branch(branch).state_dict())
     align_branches(np.random.default_rng([recipe.seed, ALIGNMENT_STREAM]), network.to(DEVICE), data.corpus, recipe)
     return network
 
@@ -70,18 +74,26 @@ def load_training_data(sources: Sequence[ImageSource], work_directory: Path, rec
     return TrainingData(corpus, held_out, patterns)
 
 
-def train_branch(
-    trainer_type: type[Trainer],
-    data: TrainingData,
-    work_directory: Path,
-    recipe: Recipe,
-    initial_branch: nn.Module | None = None,
+def tune_branch(
+    trainer_type: type[Trainer], data: TrainingData, directory: Path, recipe: Recipe, initial_branch: nn.Module | None
 ) -> nn.Module:
-    """Run one phase, from random weights or those of `initial_branch`, and return the branch in its trainable form."""
-    directory = work_directory / trainer_type.name
-    settings, rng = getattr(recipe, trainer_type.name), np.random.default_rng([recipe.seed, VALIDATION_STREAM])
+    """Run a phase that favours the hardest images of `initial_branch`, and average the weights with its weights."""
+    assert initial_branch is not None
+    settings, frozen = getattr(recipe, directory.name), cast(SensitiveBranch, freeze_branch(initial_branch).cpu())
+    corpus = emphasize_hard_images(data.corpus, frozen, settings, directory / "image-logits.npy")
+    tuned = train_branch(trainer_type, replace(data, corpus=corpus), directory, recipe, initial_branch)
+    for parameter, tuned_parameter in zip(initial_branch.parameters(), tuned.parameters(), strict=True):
+        parameter.detach().lerp_(tuned_parameter.detach(), settings.interpolation)
+    return initial_branch
+
+
+def train_branch(
+    trainer_type: type[Trainer], data: TrainingData, directory: Path, recipe: Recipe, initial_branch: nn.Module | None
+) -> nn.Module:
+    """Run the phase that `directory` is named after, from `initial_branch` if any, and return the trainable branch."""
+    settings, rng = getattr(recipe, directory.name), np.random.default_rng([recipe.seed, VALIDATION_STREAM])
     sample = generate_pairs(rng, data.corpus, data.patterns, settings.pairs, INITIALIZATION_PAIR_COUNT)
-    trainer, checkpoint_path = trainer_type(recipe, sample), directory / "checkpoint.pt"
+    trainer, checkpoint_path = trainer_type(recipe, settings, sample), directory / "checkpoint.pt"
     if initial_branch:
         trainer.branch.load_state_dict(initial_branch.state_dict())
     first_round, losses = trainer.load_checkpoint(checkpoint_path) if checkpoint_path.exists() else (0, np.zeros(0))
@@ -92,7 +104,7 @@ def train_branch(
             trainer.add_pairs(pairs)
         trainer.losses = losses
         fresh_pairs = generate_rounds(data.corpus, data.patterns, settings, recipe.seed, rounds)
-        for index, pairs in track_progress(zip(rounds, fresh_pairs), len(rounds), f"{trainer.name} phase"):
+        for index, pairs in track_progress(zip(rounds, fresh_pairs), len(rounds), f"{directory.name} phase"):
             trainer.add_pairs(pairs)
             trainer.train_round(index)
             if (index + 1) % recipe.validation_interval == 0 or index + 1 == recipe.rounds:
@@ -104,7 +116,7 @@ def train_branch(
 
 def check_settings(work_directory: Path, phase: str, sources: Sequence[ImageSource], recipe: Recipe) -> None:
     """Refuse to resume a phase that had other settings."""
-    relevant = {name: value for name, value in asdict(recipe).items() if name not in PHASES[phase]}
+    relevant = {name: value for name, value in asdict(recipe).items() if name == phase or name not in PHASES}
     settings = json.dumps([relevant, {source.name: (len(source.paths), source.weight) for source in sources}])
     if not (path := work_directory / phase / "settings.json").exists():
         write_atomically(path, settings.encode())

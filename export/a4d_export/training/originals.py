@@ -16,6 +16,7 @@ from a4d_export.training.sampling import choose_weighted, sample_log_uniform, sa
 
 JPEG_ALIGNMENT = 16
 SIDE_RANGES = {False: (260, 640), True: (640, 1280)}  # of an ordinary image, and of a large one
+MOSAIC_SIDE_RANGE = (800, 1700)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def _apply_framing(rng: np.random.Generator, pixels: Pixels, framing: str, recip
             rng, pixels, *(max(round(min(e, limit) * rng.uniform(0.7, 1)), 1) for e in (height, width))
         )
         return resize(region, (side, side if framing == "input" else round(side * rng.choice([1, 1, 0.75]))))
+    if framing == "mosaic":
+        return _build_mosaic(rng, pixels)
     longest = sample_log_uniform(rng, *SIDE_RANGES[bool(rng.random() < recipe.large)])
     limits = rng.permutation([longest, longest * rng.uniform(0.6, 1)])
     scale = {"native": 1, "resized": sample_log_uniform(rng, 0.3, 0.95), "upscaled": sample_log_uniform(rng, 1.1, 3)}
@@ -77,6 +80,15 @@ def _apply_framing(rng: np.random.Generator, pixels: Pixels, framing: str, recip
     return resize(
         region, (max(round(region.shape[1] * scale[framing]), 24), max(round(len(region) * scale[framing]), 24))
     )
+
+
+def _build_mosaic(rng: np.random.Generator, pixels: Pixels) -> Pixels:
+    """Mirror the image until it is large. Like a large micrograph, it is sharp, and its resized view is dense."""
+    longest = sample_log_uniform(rng, *MOSAIC_SIDE_RANGE)
+    height, width = (round(side) for side in rng.permutation([longest, longest * rng.uniform(0.6, 1)]))
+    region = np.ascontiguousarray(pixels[:height, :width])
+    mosaic = cv2.copyMakeBorder(region, 0, height - len(region), 0, width - region.shape[1], cv2.BORDER_REFLECT)
+    return np.asarray(mosaic, np.uint8)
 
 
 def _change_colours(rng: np.random.Generator, pixels: Pixels, recipe: OriginalRecipe) -> Pixels:

@@ -234,7 +234,6 @@ class RobustRecipe(BranchRecipe):
     relative_bounds: Range = (0.15, 0.4)  # of the tile's amplitude
     max_bound: float = 4.0  # in levels
     random_start: float = 0.5
-    false_alarm_share: float = 0.4  # of the false alarms on the training images, which include very noisy ones
 
 
 def _build_tuning_pair_recipe() -> PairRecipe:
@@ -286,11 +285,55 @@ class TuningRecipe(SensitiveRecipe):
         Stage(start=0.0, step_count=40, pairs_per_step=52, tile_count=512, block_count=24),
         Stage(start=0.6, step_count=26, pairs_per_step=56, tile_count=512, block_count=49),
     )
-    hard_image_share: float = 0.12  # the images with the highest logits after the first phase
+    hard_image_share: float = 0.12  # the images with the highest logits after the previous phase
     hard_image_weight: int = 5  # each is drawn this many times as often as another image of its source
-    # The final weights are this fraction of the way from the first phase's to the tuned ones. That lowers the most
+    # The final weights are this fraction of the way from the previous phase's to the tuned ones. That lowers the most
     # extreme clean logits, which set the threshold at small false-alarm rates.
     interpolation: float = 0.65
+
+
+def _build_refinement_pair_recipe() -> PairRecipe:
+    """The tuning pairs with mosaics, and with fainter compressed and achromatic attacks."""
+    pairs = _build_tuning_pair_recipe()
+    framings = pairs.originals.framings | {"native": 0.31, "mosaic": 0.035}
+    originals = replace(pairs.originals, framings=framings, colour_cast=0.08, saturation=0.15)
+    floors = {"compressed": 4.0, "strongly_compressed": 4.6, "achromatic": 4.2, "rescaled": 3.6}
+    scaling_originals = replace(originals, framings={"native": 0.45, "upscaled": 0.25, "mosaic": 0.3}, large=0.55)
+    return PairRecipe(
+        originals,
+        replace(pairs.handling, pasted_compression=0.4),
+        replace(pairs.attacks, min_amplitudes=pairs.attacks.min_amplitudes | floors),
+        pairs.originals_by_kind | {"scaling": scaling_originals},
+    )
+
+
+@dataclass(frozen=True)
+class RefinementRecipe(TuningRecipe):
+    """The third phase of the sensitive branch. It adds the refinement sources, and mines the hard images again."""
+
+    pairs: PairRecipe = field(default_factory=_build_refinement_pair_recipe)
+    pairs_per_round: int = 300
+    replay_rounds: int = 40
+    learning_rate: float = 0.0022
+    stages: tuple[Stage, ...] = (
+        Stage(start=0.0, step_count=28, pairs_per_step=52, tile_count=512, block_count=24),
+        Stage(start=0.5, step_count=18, pairs_per_step=56, tile_count=512, block_count=49),
+    )
+
+
+def _build_hardening_pair_recipe() -> PairRecipe:
+    """The strong pairs, down to the amplitude of PGD at a bound of 8 levels with a random start."""
+    pairs = _build_strong_pair_recipe()
+    floors, variants = dict.fromkeys(pairs.attacks.min_amplitudes, 4.2), {"none": 0.75, "random_start": 0.25}
+    return replace(pairs, attacks=replace(pairs.attacks, min_amplitudes=floors, variants=variants, amplitude_skew=1.1))
+
+
+@dataclass(frozen=True)
+class HardeningRecipe(RobustRecipe):
+    """The second phase of the robust branch, on every source."""
+
+    pairs: PairRecipe = field(default_factory=_build_hardening_pair_recipe)
+    learning_rate: float = 0.003
 
 
 @dataclass(frozen=True)
@@ -301,13 +344,16 @@ class Recipe:
     validation_interval: int = 25  # in rounds
     validation_image_step: int = 12  # every 12th source image is held out
     alignment_image_count: int = 2000
+    robust_false_alarm_share: float = 0.4  # of the false alarms on the training images, which include very noisy ones
     warm_up_rounds: float = 1.0
     decay_fraction: float = 0.6
     weight_decay: float = 0.02
     patterns: PatternRecipe = field(default_factory=PatternRecipe)
     sensitive: SensitiveRecipe = field(default_factory=SensitiveRecipe)
     tuning: TuningRecipe = field(default_factory=TuningRecipe)
+    refinement: RefinementRecipe = field(default_factory=RefinementRecipe)
     robust: RobustRecipe = field(default_factory=RobustRecipe)
+    hardening: HardeningRecipe = field(default_factory=HardeningRecipe)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -31,7 +31,6 @@ class Bags(NamedTuple):
 
 
 class RobustTrainer(Trainer):
-    name = "robust"
     branch: RobustBranch
     settings: RobustRecipe
 

@@ -20,7 +20,6 @@ MIN_ROW_COUNT = 20
 
 
 class SensitiveTrainer(Trainer):
-    name = "sensitive"
     branch: SensitiveBranch
     settings: SensitiveRecipe
 
@@ -59,10 +58,6 @@ class SensitiveTrainer(Trainer):
 
     def _get_stage(self, round_index: int) -> Stage:
         return [stage for stage in self.settings.stages if stage.start * self.recipe.rounds <= round_index][-1]
-
-
-class TuningTrainer(SensitiveTrainer):
-    name = "tuning"
 
 
 def compute_losses(branch: SensitiveBranch, batch: Batch, recipe: SensitiveRecipe) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -24,32 +23,18 @@ ORDER_STREAM = 3
 INITIALIZATION_BLOCK_COUNT = 14
 
 
-def build_optimizer(branch: nn.Module, weight_decay: float) -> SOAP:
-    return SOAP(branch.parameters(), weight_decay=weight_decay, betas=(0.9, 0.98), precondition_frequency=20)
-
-
-def apply_gradients(optimizer: SOAP, learning_rate: float) -> None:
-    """Clip the accumulated gradients, take one step, and clear them."""
-    group = optimizer.param_groups[0]
-    group["lr"] = learning_rate
-    nn.utils.clip_grad_norm_(group["params"], 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-
-
 class Trainer(ABC):
     """One branch, its optimizer, and the pairs of the most recent rounds with their last losses."""
 
-    name: ClassVar[str]  # of the phase, and of its settings in `Recipe`
-
-    def __init__(self, recipe: Recipe, sample: Sequence[Pair]) -> None:
+    def __init__(self, recipe: Recipe, settings: BranchRecipe, sample: Sequence[Pair]) -> None:
         torch.manual_seed(recipe.seed)
-        self.recipe, self.branch = recipe, self.build_branch().to(DEVICE)
-        self.settings: BranchRecipe = getattr(recipe, self.name)
+        self.recipe, self.settings, self.branch = recipe, settings, self.build_branch().to(DEVICE)
         rng = np.random.default_rng(recipe.seed)
         batch = stack_pairs([sample_bag(rng, pair, SELECTED_TILE_COUNT, INITIALIZATION_BLOCK_COUNT) for pair in sample])
         standardize_layers(self.branch, batch.tiles, batch.layout)
-        self.optimizer = build_optimizer(self.branch, recipe.weight_decay)
+        self.optimizer = SOAP(
+            self.branch.parameters(), weight_decay=recipe.weight_decay, betas=(0.9, 0.98), precondition_frequency=20
+        )
         self.pairs: deque[Pair] = deque(maxlen=self.settings.replay_rounds * self.settings.pairs_per_round)
         self.losses = np.zeros(0)
 
@@ -84,7 +69,10 @@ class Trainer(ABC):
             elapsed_rounds = round_index + (step + 0.5) / step_count
             decay = (1 - elapsed_rounds / recipe.rounds) / recipe.decay_fraction
             warm_up = elapsed_rounds / recipe.warm_up_rounds
-            apply_gradients(self.optimizer, self.settings.learning_rate * min(warm_up, 1, decay))
+            self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * min(warm_up, 1, decay)
+            nn.utils.clip_grad_norm_(self.branch.parameters(), 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
     def save_checkpoint(self, path: Path, next_round: int) -> None:
         states = (self.branch.state_dict(), self.optimizer.state_dict())
