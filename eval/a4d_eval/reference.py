@@ -8,7 +8,8 @@ import onnx
 import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, normalize, pad
+from torch.func import functional_call
+from torch.nn.functional import interpolate, normalize
 
 from a4d.errors import A4dError
 from a4d.image.resize import SIZE
@@ -16,7 +17,7 @@ from a4d.model.metadata import FORMAT_VERSION, Metadata
 from a4d_calibrate.head import Head
 from a4d_export.clip import embed_prompts, load_clip
 from a4d_export.graph.clip_encoder import PIXEL_MEAN, PIXEL_STD
-from a4d_export.graph.consistency import BLUR_RADIUS, compute_blur_taps
+from a4d_export.graph.consistency import count_reduced_patches
 from a4d_export.network import ResidualNetwork
 from a4d_export.network.convolutional import ConvolutionalNetwork
 from a4d_export.network.weights import load_network
@@ -57,7 +58,6 @@ class Reference(nn.Module):
             self.tower = copy.deepcopy(tower or load_clip(metadata.clip).visual).to(device, dtype)
             self.prompts = to_tensor(embed_prompts(metadata.clip, metadata.prompts) if tower is None else prompt_matrix)
             self.mean, self.std = (to_tensor(values).view(3, 1, 1) for values in (PIXEL_MEAN, PIXEL_STD))
-            self.blur_taps = to_tensor(compute_blur_taps())
         if metadata.has_residual:
             is_bundled = metadata.residual_network == compute_graph_digest(load_residual_graph())
             self.residual = (_read_graph_network(path) if path and not is_bundled else load_network()).to(device)
@@ -82,13 +82,22 @@ class Reference(nn.Module):
         embedding = self._embed_images(images := views[:, :, :SIZE])
         columns = [(embedding @ self.prompts.T - self.head["mean"]) / self.head["deviation"] @ self.head["pc1"]]
         if has_consistency:
-            kernel = torch.outer(self.blur_taps, self.blur_taps).expand(3, 1, -1, -1)
-            blurred = conv2d(pad(images, (BLUR_RADIUS,) * 4, "replicate"), kernel, groups=3)
-            columns.append(1 - (embedding * self._embed_images(blurred)).sum(1))
+            columns.append(1 - (embedding * self._embed_reduced_images(images)).sum(1))
         return torch.stack(columns, 1)
 
-    def _embed_images(self, images: Tensor) -> Tensor:
-        return normalize(self.tower(((images - self.mean) / self.std).to(self.dtype)).float())
+    def _embed_reduced_images(self, images: Tensor) -> Tensor:
+        patch_size = self.tower.get_parameter("conv1.weight").shape[-1]
+        count, positions = count_reduced_patches(patch_size), self.tower.get_parameter("positional_embedding")
+        grid = positions[1:].float().T.unflatten(1, (SIZE // patch_size, -1))
+        grid = interpolate(grid[None], count, mode="bicubic", antialias=True)[0].flatten(1).T
+        reduced = interpolate(images, count * patch_size, mode="bilinear", antialias=True)
+        return self._embed_images(reduced, positional_embedding=torch.cat([positions[:1], grid.to(self.dtype)]))
+
+    def _embed_images(self, images: Tensor, **parameters: Tensor) -> Tensor:
+        """`parameters` replace those of the tower."""
+        normalized = ((images - self.mean) / self.std).to(self.dtype)
+        embedding = functional_call(self.tower, parameters, normalized) if parameters else self.tower(normalized)
+        return normalize(embedding.float())
 
 
 def _read_graph_network(path: Path) -> nn.Module:

@@ -4,13 +4,13 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from a4d.detector import Detector
 from a4d.errors import A4dError, BackendError, BackendUnavailableError, DetectorFileError, ImageError, OverloadedError
-from a4d.image.limits import Limits
-from a4d.result import BatchResult, FrameResult, Result
 
 if TYPE_CHECKING:
+    from a4d.detector import Detector
+    from a4d.image.limits import Limits
     from a4d.image.sanitize import sanitize
+    from a4d.result import BatchResult, FrameResult, Result
 
 __version__ = "0.3.0"
 
@@ -31,12 +31,20 @@ __all__ = [
     "Result",
     "sanitize",
 ]
+# These are imported on first use, because numpy and Pillow take far longer to import than this module.
 _LAZY_MODULES = ("drift", "explain", "scan", "torch", "art")
+_MODULES_BY_NAME = {"Detector": "detector", "Limits": "image.limits", "sanitize": "image.sanitize"} | dict.fromkeys(
+    ("BatchResult", "FrameResult", "Result"), "result"
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "sanitize":  # numpy.random is slow to import
-        return importlib.import_module(f"{__name__}.image.sanitize").sanitize
+    if name in _MODULES_BY_NAME:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES_BY_NAME[name]}"), name)
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

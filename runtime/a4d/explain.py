@@ -103,7 +103,7 @@ def _infer_outputs(detector: Detector, loaded: LoadedImage) -> dict[str, np.ndar
 def _describe_consistency(metadata: Metadata, consistency: float) -> str:
     offset, scale = (metadata.head_parameters[key][1] for key in ("offsets", "scales"))
     return (
-        f"Blurring the image moves CLIP's embedding by {consistency:.3f} (1 - cosine).\n"
+        f"Reducing the image moves CLIP's embedding by {consistency:.3f} (1 - cosine).\n"
         f"The threshold is at {offset + scale * metadata.threshold:.3f}.\n"
         "This head scores the image as a whole, so it has no heat map."
     )

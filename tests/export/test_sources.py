@@ -136,7 +136,9 @@ def test_existing_directory_with_other_files_is_refused_and_kept(base_url, entry
 def test_bundled_entries_are_pinned_and_unique():
     entries = read_entries()
     assert len({entry.directory for entry in entries}) == len(entries)
-    assert {entry.role for entry in entries} == set(ROLES) == {"training", "tuning", "calibration", "test"}
+    assert (
+        {entry.role for entry in entries} == set(ROLES) == {"training", "tuning", "refinement", "calibration", "test"}
+    )
     for entry in entries:
         assert re.fullmatch(r"[0-9a-f]{40}", entry.commit)
         assert re.fullmatch(r"[\w.-]+/[\w.-]+", entry.repository)

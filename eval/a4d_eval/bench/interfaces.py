@@ -30,6 +30,7 @@ from a4d_eval.environment import get_machine_name
 Measure = Callable[[], float]  # returns milliseconds per image
 CPP_LABELS = {"1080p frame": "1920x1080 BGR", "224-pixel array": "224x224", "12-megapixel JPEG": "score, file"}
 CLIENT_COUNT = 8  # wrk does not count the requests in flight at its end, so more clients would understate the rate
+SHORT_SCAN_COUNT = 8  # a single image would skip part of a scan's start-up, such as the second inference session
 VIDEO_FRAME_RATE = 30
 # The baseline has no `sanitize`. Each line of its input is a job, and each line of its output the time per image.
 PYTHON_WORKER = """
@@ -98,12 +99,12 @@ def start_server() -> Iterator[str]:
 
 
 def measure_command(command: Sequence[str], paths: Sequence[str]) -> float:
-    """Subtract a run on one image, which is mostly start-up. Rows cannot be timed, since a command may buffer them."""
-    one, all_paths = (
+    """Subtract a short scan, which is mostly start-up. Rows cannot be timed, since a command may buffer them."""
+    short_scan, whole_scan = (
         measure_milliseconds(partial(subprocess.run, [*command, *arguments], capture_output=True, check=True))
-        for arguments in (paths[:1], paths)
+        for arguments in (paths[:SHORT_SCAN_COUNT], paths)
     )
-    return (all_paths - one) / (len(paths) - 1)
+    return (whole_scan - short_scan) / (len(paths) - SHORT_SCAN_COUNT)
 
 
 def measure_http(url: str, script: Path, client_count: int, seconds: int, paths: Sequence[str]) -> float:

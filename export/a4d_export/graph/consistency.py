@@ -1,22 +1,37 @@
-"""The blur behind the `consistency` head, which measures how far it moves CLIP's embedding."""
+"""The second image of the `consistency` head, which measures how far a loss of detail moves CLIP's embedding."""
 
 import numpy as np
+from PIL import Image
 
 from a4d.image.resize import SIZE
-from a4d.model.graph import GraphBuilder, make_int64_array
+from a4d.model.graph import GraphBuilder
 
-BLUR_SIGMA, BLUR_RADIUS = 1.5, 4
-
-
-def compute_blur_taps() -> np.ndarray:
-    taps = np.exp(-0.5 * (np.arange(-BLUR_RADIUS, BLUR_RADIUS + 1) / BLUR_SIGMA) ** 2)
-    return taps / taps.sum()
+MAX_REDUCED_SIZE = 160
 
 
-def add_blur(builder: GraphBuilder, pixels: str) -> str:
-    """Blur float N×224×224×3 `pixels`, with the edges repeated. Each is convolved as one channel, in place of three."""
-    add, ints, taps = builder.add_node, make_int64_array, compute_blur_taps()
-    padded = add("Pad", pixels, np.tile(ints(0, BLUR_RADIUS, BLUR_RADIUS, 0), 2), mode="edge")
-    planes = add("Reshape", padded, ints(0, 1, SIZE + 2 * BLUR_RADIUS, -1))
-    blurred = add("Conv", add("Conv", planes, taps.reshape(1, 1, -1, 1)), taps.reshape(1, 1, 1, -1), dilations=[1, 3])
-    return add("Reshape", blurred, ints(0, SIZE, SIZE, 3))
+def count_reduced_patches(patch_size: int) -> int:
+    """Return the number of patches along a side of the reduced image."""
+    return MAX_REDUCED_SIZE // patch_size
+
+
+def add_reduction(builder: GraphBuilder, pixels: str, patch_size: int) -> str:
+    """Reduce float N×224×224×3 `pixels` with an antialiased bilinear filter.
+
+    TensorRT has no antialiased Resize, so each pass is a 1×1 convolution over the resized axis.
+    """
+    weights = _compute_resize_matrix(SIZE, count_reduced_patches(patch_size) * patch_size, Image.Resampling.BILINEAR)
+    for _ in range(2):
+        pixels = builder.add_node(
+            "Transpose", builder.add_node("Conv", pixels, weights[..., None, None]), perm=[0, 2, 1, 3]
+        )
+    return pixels
+
+
+def reduce_positions(positions: np.ndarray, patch_size: int) -> np.ndarray:
+    """Interpolate the patches' positional embeddings, which have a row for each patch, to the reduced image's grid."""
+    weights = _compute_resize_matrix(SIZE // patch_size, count_reduced_patches(patch_size), Image.Resampling.BICUBIC)
+    return np.kron(weights, weights) @ positions
+
+
+def _compute_resize_matrix(length: int, reduced_length: int, resampling: Image.Resampling) -> np.ndarray:
+    return np.asarray(Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, reduced_length), resampling))

@@ -9,7 +9,7 @@ from a4d.image.resize import SIZE
 from a4d.model.graph import GraphBuilder, make_batched_value_info, make_int64_array, make_model
 from a4d.model.metadata import RESIDUAL_HEADS
 from a4d_export.graph.clip_encoder import VisionGraph, VisionWeights
-from a4d_export.graph.consistency import add_blur
+from a4d_export.graph.consistency import add_reduction
 from a4d_export.graph.quantization import Ranges
 from a4d_export.graph.residual import INPUT_NAME, build_residual_part
 
@@ -36,10 +36,9 @@ def build_encoder(clip: ClipBranch | None, residual: ModelProto | None, ranges: 
     if clip:
         if residual:
             resized = pixels.add_node("Slice", resized, *(make_int64_array(value) for value in (0, SIZE, 1)))
-        if clip.has_consistency:  # One batch of 2N images, so that the runtimes hold one copy of the weights.
-            resized = pixels.add_node("Concat", resized, add_blur(pixels, resized), axis=0)
         vision, cosines = VisionGraph(clip.weights, ranges), GraphBuilder("prompts")
-        outputs += _add_cosines(cosines, vision.add_encoder(resized), clip)
+        reduced = add_reduction(pixels, resized, vision.patch_size) if clip.has_consistency else None
+        outputs += _add_cosines(cosines, vision.add_encoder(resized, reduced), clip)
         parts += [vision.part, cosines]
         activations |= vision.activations
     if residual:
@@ -60,9 +59,10 @@ def _add_cosines(builder: GraphBuilder, raw: str, clip: ClipBranch) -> list[Valu
     length = add("Sqrt", add("ReduceSum", add("Mul", raw, raw), ints(1)))
     embeddings = add("Div", raw, length, output="" if clip.has_consistency else "embedding")
     if clip.has_consistency:
-        halves = add("Reshape", embeddings, ints(2, -1, width))
-        sharp, blurred = add("Gather", halves, np.array(0), output="embedding"), add("Gather", halves, np.array(1))
-        add("Sub", 1.0, add("ReduceSum", add("Mul", sharp, blurred), ints(1)), output="consistency")
+        pairs = add("Reshape", embeddings, ints(-1, 2, width))
+        full = add("Gather", pairs, np.array(0), output="embedding", axis=1)
+        reduced = add("Gather", pairs, np.array(1), axis=1)
+        add("Sub", 1.0, add("ReduceSum", add("Mul", full, reduced), ints(1)), output="consistency")
         outputs.append(make_batched_value_info("consistency", 1))
     # Not a MatMul: GPUs run that in TF32, and TensorRT-RTX has no FP32 kernel for it on sm75.
     products = add("Mul", add("Unsqueeze", "embedding", ints(1)), clip.prompt_matrix)

@@ -43,9 +43,8 @@ def build_linear(weight: np.ndarray, bias: np.ndarray, ranges: np.ndarray | None
     columns = np.abs(weight) / np.maximum(np.abs(weight).max(0), 1e-9)
     smoothing = half_range**SMOOTHING / np.maximum(columns.max(1), 1e-2) ** (1 - SMOOTHING)
     scaled = weight * smoothing[:, None]
-    integers, step = _quantize_weight(scaled, axis=1)
     # The bias absorbs the shift, and the average error of the rounded weights.
-    bias = bias + mean @ weight - ((mean - centre) / smoothing) @ (integers * step)
+    bias = bias + centre @ weight + ((mean - centre) / smoothing) @ compute_rounding_error(scaled, axis=1)
     return Linear(scaled, bias, 1 / smoothing, -centre / smoothing, float((half_range / smoothing).max() / 127))
 
 

@@ -49,7 +49,9 @@ class TrainingData:
     patterns: Sequence[Pattern]
 
 
-def train_network(sources: Mapping[str, Sequence[ImageSource]], work_directory: Path, recipe: Recipe) -> ResidualNetwork:
+def train_network(
+    sources: Mapping[str, Sequence[ImageSource]], work_directory: Path, recipe: Recipe
+) -> ResidualNetwork:
     """`sources` is keyed by role. `work_directory` holds the caches, and each phase's log.jsonl and checkpoint."""
     phase_sources = {phase: [source for role in roles for source in sources[role]] for phase, roles in PHASES.items()}
     for phase in PHASES:

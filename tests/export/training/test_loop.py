@@ -14,11 +14,24 @@ from a4d_export.network.tiles import compute_layout, split_tiles
 from a4d_export.sources import ImageSource
 from a4d_export.training import loop
 from a4d_export.training.initialization import build_trainable_sensitive_branch, freeze_branch
-from a4d_export.training.recipe import PatternRecipe, Recipe, RobustRecipe, SensitiveRecipe, Stage, TuningRecipe
+from a4d_export.training.recipe import (
+    HardeningRecipe,
+    PatternRecipe,
+    Recipe,
+    RefinementRecipe,
+    RobustRecipe,
+    SensitiveRecipe,
+    Stage,
+    TuningRecipe,
+)
+from a4d_export.training.robust_trainer import RobustTrainer
+from a4d_export.training.sensitive_trainer import SensitiveTrainer
 from a4d_export.training.surrogates import SURROGATES
 from a4d_export.training.trainer import Trainer
 from support import add_binary_noise, load_sample_photo, save_images
 
+TUNING = TuningRecipe(pairs_per_round=6, stages=(Stage(0, 2, 4, 512, 8),), learning_rate=0.0003)
+ROBUST = RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8)
 RECIPE = Recipe(
     rounds=2,
     validation_pair_count=8,
@@ -27,30 +40,26 @@ RECIPE = Recipe(
     alignment_image_count=30,
     patterns=PatternRecipe(batch_count=1, sources=("samples",), step_counts=((2, 1.0),)),
     sensitive=SensitiveRecipe(pairs_per_round=60, stages=(Stage(0, 60, 16, 4, 8), Stage(0.5, 10, 8, 512, 8))),
-    tuning=TuningRecipe(pairs_per_round=8, stages=(Stage(0, 2, 8, 512, 8),), learning_rate=0.0003),
-    robust=RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8),
+    tuning=TUNING,
+    refinement=replace(TUNING, pairs=RefinementRecipe().pairs),
+    robust=ROBUST,
+    hardening=replace(ROBUST, pairs=HardeningRecipe().pairs),
 )
 HELD_OUT_PHOTOS = ("astronaut", "rocket")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def few_drawings():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("a4d_export.training.corpus.DRAWING_COUNT", 6)
-        yield
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     images = [load_sample_photo(name) for name in ("coffee", "chelsea", "motorcycle_left")]
     directory = save_images([*images, *(image[::-1] for image in images)], tmp_path_factory.mktemp("training") / "all")
-    return [ImageSource("samples", "photos", sorted(directory.iterdir()), 1.0)]
+    source = ImageSource("samples", "photos", sorted(directory.iterdir()), 1.0)
+    return {"training": [source], "tuning": [], "refinement": []}
 
 
 @pytest.fixture(scope="module")
 def run(sources, tmp_path_factory):
     directory = tmp_path_factory.mktemp("run")
-    return loop.train_network(sources, [], directory, RECIPE), directory
+    return loop.train_network(sources, directory, RECIPE), directory
 
 
 def test_surrogates_exclude_the_evaluation_models():
@@ -74,36 +83,34 @@ def test_training_logs_each_validation_and_refuses_other_settings(run, sources):
         rows = [json.loads(line) for line in (run[1] / phase / "log.jsonl").read_text().splitlines()]
         assert [row["round"] for row in rows] == [1, 2] and all(np.isfinite(row["threshold"]) for row in rows)
     with pytest.raises(a4d.A4dError, match="other settings"):
-        loop.train_network(sources, [], run[1], replace(RECIPE, seed=1))
+        loop.train_network(sources, run[1], replace(RECIPE, seed=1))
 
 
 @pytest.mark.slow
-def test_interrupted_training_resumes_to_the_same_weights(run, sources, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("trainer_type", "phase"), [(SensitiveTrainer, "tuning"), (RobustTrainer, "robust")])
+def test_interrupted_training_resumes_to_the_same_weights(run, sources, tmp_path, monkeypatch, trainer_type, phase):
     recipe, save_checkpoint = replace(RECIPE, validation_interval=2), Trainer.save_checkpoint
-    data, initial_branch = loop.load_training_data(sources, run[1], recipe), build_trainable_sensitive_branch()
+    data = loop.load_training_data(sources["training"], run[1], recipe)
+    initial_branch = build_trainable_sensitive_branch() if phase == "tuning" else None
 
     def save_then_interrupt(*arguments):
         save_checkpoint(*arguments)
         raise KeyboardInterrupt
 
-    def train_branch(trainer_type, directory_name):
-        (tmp_path / directory_name / trainer_type.name).mkdir(parents=True, exist_ok=True)
-        start = initial_branch if trainer_type is loop.TuningTrainer else None
-        return freeze_branch(
-            loop.train_branch(trainer_type, data, tmp_path / directory_name, recipe, start)
-        ).state_dict()
+    def train_branch(name):
+        (directory := tmp_path / name / phase).mkdir(parents=True, exist_ok=True)
+        return loop.train_branch(trainer_type, data, directory, recipe, initial_branch).state_dict()
 
-    uninterrupted = {
-        loop.TuningTrainer: train_branch(loop.TuningTrainer, "whole"),
-        loop.RobustTrainer: dict(run[0].robust.named_parameters()),
-    }
-    assert torch.allclose(uninterrupted[loop.TuningTrainer]["output.weight"], initial_branch.output.weight, atol=0.01)
-    for trainer_type, expected in uninterrupted.items():
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Trainer, "save_checkpoint", save_then_interrupt)
-            train_branch(trainer_type, "interrupted")
-        resumed = train_branch(trainer_type, "interrupted")
-        assert all(torch.equal(resumed[name], expected[name]) for name in expected)
+    if initial_branch:
+        expected = train_branch("whole")
+        assert torch.allclose(expected["output.weight"], initial_branch.output.weight, atol=0.01)
+    else:
+        expected = torch.load(run[1] / phase / "checkpoint.pt")[2]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "save_checkpoint", save_then_interrupt)
+        train_branch("interrupted")
+    resumed = train_branch("interrupted")
+    assert all(torch.equal(resumed[name], expected[name]) for name in expected)
 
 
 def test_frozen_filters_are_exact_in_bfloat16_and_ignore_a_flat_colour(photos):

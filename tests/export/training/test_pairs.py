@@ -8,21 +8,20 @@ from a4d_export.network.weights import load_network
 from a4d_export.sources import ImageSource
 from a4d_export.training.corpus import load_corpora
 from a4d_export.training.mining import emphasize_hard_images
+from a4d_export.training.originals import MOSAIC_SIDE_RANGE, sample_original
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern
-from a4d_export.training.recipe import TuningRecipe
+from a4d_export.training.recipe import RefinementRecipe, TuningRecipe
 from a4d_export.training.scaling import FILTERS, hide_payload
 from support import add_binary_noise
 
-RECIPE = TuningRecipe().pairs
+RECIPE = RefinementRecipe().pairs
 
 
 @pytest.fixture(scope="module")
 def corpora(small_photo_directory, tmp_path_factory):
     sources = [ImageSource("samples", "photos", sorted(small_photo_directory.iterdir()), 1.0)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("a4d_export.training.corpus.DRAWING_COUNT", 6)
-        return load_corpora(sources, tmp_path_factory.mktemp("corpus"), 3, 0)
+    return load_corpora(sources, tmp_path_factory.mktemp("corpus"), 3, 0)
 
 
 def test_validation_images_are_held_out(corpora):
@@ -36,6 +35,15 @@ def test_mining_repeats_the_image_with_the_highest_logit(corpora, photos, tmp_pa
     recipe = TuningRecipe(hard_image_share=0.1, hard_image_weight=3)
     mined = emphasize_hard_images(corpus, load_network().sensitive, recipe, tmp_path / "logits.npy")
     assert mined.files["samples"] == [*corpus.files["samples"], noisy_path, noisy_path]
+
+
+def test_mosaic_enlarges_an_image_by_mirroring_its_pixels(corpora):
+    edits = ("drawing", "flip", "channel_permutation", "colour_cast", "saturation", "brightness", "grey", "normal_map")
+    choices = dict.fromkeys(("noises", "filters", "palettes"), {"none": 1})  # noqa: RUF024
+    recipe = replace(RECIPE.originals, framings={"mosaic": 1}, compressed=0, **dict.fromkeys(edits, 0), **choices)
+    pixels = sample_original(np.random.default_rng(0), corpora[0], recipe).pixels
+    assert max(pixels.shape) >= MOSAIC_SIDE_RANGE[0]
+    assert any(np.array_equal(pixels[:224, 224:448], np.load(path)[:, ::-1]) for path in corpora[0].files["samples"])
 
 
 @pytest.mark.parametrize("kind", RECIPE.attacks.kinds)

@@ -17,7 +17,7 @@ def test_clip_scores_the_same_on_fused_kernels(model, photos):
     file = model("fused", "fp16")
     rewritten = load_with_fused_kernels(file)
     kinds = Counter(node.op_type for node in rewritten.graph.node if not node.name.startswith("network/"))
-    # The last block's attention is left, as it has a single query; the first two norms follow no sum of branches.
+    # The last block's attention is left, as it has few queries; the first two norms follow no sum of branches.
     assert (kinds["Attention"], kinds["Softmax"]) == (11, 1)
     assert (kinds["SkipLayerNormalization"], kinds["LayerNormalization"]) == (24, 2)
     (actual,) = open_session(rewritten.SerializeToString(), 2).run(["heads"], {"image": photos[:3]})
@@ -27,7 +27,7 @@ def test_clip_scores_the_same_on_fused_kernels(model, photos):
 
 
 def test_unmatched_operator_sequence_is_an_error(model, monkeypatch):
-    monkeypatch.setattr(cuda_fusions, "ATTENTION", "Identity " + cuda_fusions.ATTENTION)
+    monkeypatch.setattr(cuda_fusions, "MASKED_ATTENTION", "Identity " + cuda_fusions.MASKED_ATTENTION)
     with pytest.raises(a4d.BackendError, match=r"expected \(11, 24\)"):
         load_with_fused_kernels(model("fused", "fp16"))
 

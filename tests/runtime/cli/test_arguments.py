@@ -32,10 +32,18 @@ def test_dash_reads_an_image_from_stdin(small_photo_directory, tmp_path):
 
 
 def test_one_verdict_imports_only_what_it_needs(small_photo_directory):
-    script = "import sys, a4d.cli; a4d.backends._has_bfloat16 = bool; a4d.cli.main(); print(*sys.modules)"
+    script = "import sys, a4d.backends, a4d.cli; a4d.backends._has_bfloat16 = bool; a4d.cli.main(); print(*sys.modules)"
     modules = set(run_command(sys.executable, "-c", script, "score", small_photo_directory / "000.png").stdout.split())
     unneeded = {"openvino", "tqdm", "asyncio", "importlib.metadata", "a4d.cli.serve", "a4d_calibrate", "a4d_eval"}
     assert "onnxruntime" in modules and not modules & unneeded
+
+
+def test_importing_the_package_defers_numpy_until_a_name_is_used():
+    script = (
+        "import sys, a4d; print('numpy' in sys.modules, set(a4d.__all__) <= set(dir(a4d))); "
+        "from a4d import *; print(Detector.__module__)"
+    )
+    assert run_command(sys.executable, "-c", script).stdout.split() == ["False", "True", "a4d.detector"]
 
 
 def test_version():

@@ -14,6 +14,7 @@ from a4d.errors import BackendError
 DOMAIN = "com.microsoft"
 # From the last node to the first, each reached through the first input of the one before.
 ATTENTION = "Reshape Transpose MatMul Cast Softmax Cast MatMul Squeeze Split Transpose Reshape Add MatMul"
+MASKED_ATTENTION = ATTENTION.replace("Softmax Cast", "Softmax Cast Add")
 SKIP_LAYER_NORM = "Cast LayerNormalization Cast Add"
 LINEAR = "Add MatMul"
 
@@ -43,11 +44,14 @@ class _Fusions:
         self._constants = {constant.name: constant for constant in graph.initializer}
 
     def fuse_attention(self, output: str) -> None:
-        if not (sequence := self._match_sequence(output, ATTENTION)):
+        masked = self._match_sequence(output, MASKED_ATTENTION)
+        if not (sequence := masked or self._match_sequence(output, ATTENTION)):
             return
         last, *_, by_head, bias, product = sequence
         heads = int(numpy_helper.to_array(self._constants[by_head.input[1]])[-2])
         inputs = [*product.input, bias.input[1]]
+        if masked:  # the kernel's sixth input is added to the logits
+            inputs += ["", "", next(node for node in masked if node.op_type == "Add").input[1]]
         # The queries' weights already hold the temperature.
         fused = helper.make_node("Attention", inputs, [output], domain=DOMAIN, num_heads=heads, scale=1.0)
         self.replacements[last.name] = [fused]
@@ -78,7 +82,7 @@ class _Fusions:
 def _check_fusion_count(detector: Path, nodes: list[NodeProto]) -> None:
     """Raise if the exporter's operator sequences no longer match the patterns."""
     counts = Counter(node.op_type for node in nodes if not node.name.startswith("network/"))  # it has a Softmax too
-    # The last block's attention has a single query, and the first two norms follow no residual sum.
+    # The last block's attention has only the class tokens as queries, and the first two norms follow no residual sum.
     block_count = counts["Attention"] + counts["Softmax"]
     expected, actual = (block_count - 1, 2 * block_count), (counts["Attention"], counts["SkipLayerNormalization"])
     if block_count and actual != expected:
