@@ -18,7 +18,7 @@ CMAKE := cmake -S runtime/cpp -DCMAKE_PREFIX_PATH=$(abspath $(CPP_DEPS))
 RAY_TESTS := tests/runtime/test_ray_scan.py
 CPP_SOURCES := $(shell find runtime/cpp examples/cpp -name '*.[ch]pp')
 
-.PHONY: demo test test-ray test-quick lint wheels format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
+.PHONY: demo test test-parallel test-ray test-quick lint wheels format lock api-docs soak cpp cpp-package cpp-sanitized triton-environment litellm-environment bench-interfaces gpu-check install-gpu models bench reproduce threats adaptive sanitizing residual builtin bundled data
 .PRECIOUS: $(VENV)/.installed-%
 
 # The stamp's name lists the extras.
@@ -36,11 +36,14 @@ test: export OMP_NUM_THREADS = 1
 # The tests start hundreds of processes. Cached bytecode and huge pages shorten each start, and each load of CLIP.
 test: export PYTHONDONTWRITEBYTECODE =
 test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
-# Three workers keep two cores busy, since many tests wait for a server.
 test:
 	$(MAKE) --jobs 3 $(DEV) cpp-package cpp-sanitized triton-environment litellm-environment build/s3-server
-	$(MAKE) --jobs 2 lint test-ray
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore $(RAY_TESTS)
+	$(MAKE) --jobs 3 lint test-ray test-parallel
+
+# Three workers keep two cores busy, since many tests wait for a server. By default, the files with the fewest tests
+# would run last, and they are among the slowest.
+test-parallel: $(DEV)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(RAY_TESTS)
 
 # Ray's tests start a cluster, so they have a pytest process of their own.
 test-ray: $(DEV)

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -19,6 +20,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip the tests that download a model or are marked slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise each full collection traverses every object of the imported libraries
 
 
 def pytest_runtest_setup(item):

@@ -319,6 +319,7 @@ class RefinementRecipe(TuningRecipe):
         Stage(start=0.0, step_count=28, pairs_per_step=52, tile_count=512, block_count=24),
         Stage(start=0.5, step_count=18, pairs_per_step=56, tile_count=512, block_count=49),
     )
+    interpolation: float = 0.8
 
 
 def _build_hardening_pair_recipe() -> PairRecipe:
