@@ -22,22 +22,19 @@ from a4d_export.training.initialization import freeze_branch
 from a4d_export.training.mining import emphasize_hard_images
 from a4d_export.training.pairs import generate_pairs
 from a4d_export.training.pattern_bank import Pattern, prepare_patterns
-from a4d_export.training.recipe import Recipe, TuningRecipe
+from a4d_export.training.recipe import Recipe
 from a4d_export.training.robust_trainer import RobustTrainer
 from a4d_export.training.rounds import generate_rounds
 from a4d_export.training.sensitive_trainer import SensitiveTrainer
 from a4d_export.training.trainer import Trainer
 
-# Each branch's trainer, and its phases in order. A phase is named as its settings in `Recipe`, and reads the sources
-# with the given roles.
-BRANCHES: dict[str, tuple[type[Trainer], dict[str, Sequence[str]]]] = {
-    "robust": (RobustTrainer, {"robust": TRAINING_ROLES[:1], "hardening": TRAINING_ROLES}),
-    "sensitive": (
-        SensitiveTrainer,
-        {"sensitive": TRAINING_ROLES[:1], "tuning": TRAINING_ROLES[:2], "refinement": TRAINING_ROLES},
-    ),
+# Each phase is named as its settings in `Recipe`, and reads the sources with these roles.
+PHASES = {
+    "robust": TRAINING_ROLES[:1],
+    "sensitive": TRAINING_ROLES[:1],
+    "tuning": TRAINING_ROLES[:2],
+    "refinement": TRAINING_ROLES,
 }
-PHASES = {phase: roles for _, phases in BRANCHES.values() for phase, roles in phases.items()}
 VALIDATION_STREAM, ALIGNMENT_STREAM = 4, 5
 INITIALIZATION_PAIR_COUNT = 48
 
@@ -56,15 +53,15 @@ def train_network(
     phase_sources = {phase: [source for role in roles for source in sources[role]] for phase, roles in PHASES.items()}
     for phase in PHASES:
         check_settings(work_directory, phase, phase_sources[phase], recipe)
+    data = load_training_data(phase_sources["sensitive"], work_directory, recipe)
+    robust = train_branch(RobustTrainer, data, work_directory / "robust", recipe)
+    sensitive = train_branch(SensitiveTrainer, data, work_directory / "sensitive", recipe)
+    for phase in ("tuning", "refinement"):
+        data = load_training_data(phase_sources[phase], work_directory, recipe)
+        tune_branch(sensitive, data, work_directory / phase, recipe)
     network = ResidualNetwork().requires_grad_(False)
-    for name, (trainer_type, phases) in BRANCHES.items():
-        branch = None
-        for phase in phases:
-            data = load_training_data(phase_sources[phase], work_directory, recipe)
-            run_phase = tune_branch if isinstance(getattr(recipe, phase), TuningRecipe) else train_branch
-            branch = run_phase(trainer_type, data, work_directory / phase, recipe, branch)
-        assert branch is not None
-        network.get_submodule(name).load_state_dict(freeze_branch(branch).state_dict())
+    network.robust.load_state_dict(freeze_branch(robust).state_dict())
+    network.sensitive.load_state_dict(freeze_branch(sensitive).state_dict())
     align_branches(np.random.default_rng([recipe.seed, ALIGNMENT_STREAM]), network.to(DEVICE), data.corpus, recipe)
     return network
 
@@ -76,21 +73,21 @@ def load_training_data(sources: Sequence[ImageSource], work_directory: Path, rec
     return TrainingData(corpus, held_out, patterns)
 
 
-def tune_branch(
-    trainer_type: type[Trainer], data: TrainingData, directory: Path, recipe: Recipe, initial_branch: nn.Module | None
-) -> nn.Module:
-    """Run a phase that favours the hardest images of `initial_branch`, and average the weights with its weights."""
-    assert initial_branch is not None
-    settings, frozen = getattr(recipe, directory.name), cast(SensitiveBranch, freeze_branch(initial_branch).cpu())
+def tune_branch(branch: nn.Module, data: TrainingData, directory: Path, recipe: Recipe) -> None:
+    """Run a phase that favours the hardest images of the sensitive `branch`, and move its weights toward the result."""
+    settings, frozen = getattr(recipe, directory.name), cast(SensitiveBranch, freeze_branch(branch).cpu())
     corpus = emphasize_hard_images(data.corpus, frozen, settings, directory / "image-logits.npy")
-    tuned = train_branch(trainer_type, replace(data, corpus=corpus), directory, recipe, initial_branch)
-    for parameter, tuned_parameter in zip(initial_branch.parameters(), tuned.parameters(), strict=True):
+    tuned = train_branch(SensitiveTrainer, replace(data, corpus=corpus), directory, recipe, branch)
+    for parameter, tuned_parameter in zip(branch.parameters(), tuned.parameters(), strict=True):
         parameter.detach().lerp_(tuned_parameter.detach(), settings.interpolation)
-    return initial_branch
 
 
 def train_branch(
-    trainer_type: type[Trainer], data: TrainingData, directory: Path, recipe: Recipe, initial_branch: nn.Module | None
+    trainer_type: type[Trainer],
+    data: TrainingData,
+    directory: Path,
+    recipe: Recipe,
+    initial_branch: nn.Module | None = None,
 ) -> nn.Module:
     """Run the phase that `directory` is named after, from `initial_branch` if any, and return the trainable branch."""
     settings, rng = getattr(recipe, directory.name), np.random.default_rng([recipe.seed, VALIDATION_STREAM])

@@ -322,21 +322,6 @@ class RefinementRecipe(TuningRecipe):
     interpolation: float = 0.8
 
 
-def _build_hardening_pair_recipe() -> PairRecipe:
-    """The strong pairs, down to the amplitude of PGD at a bound of 8 levels with a random start."""
-    pairs = _build_strong_pair_recipe()
-    floors, variants = dict.fromkeys(pairs.attacks.min_amplitudes, 4.2), {"none": 0.75, "random_start": 0.25}
-    return replace(pairs, attacks=replace(pairs.attacks, min_amplitudes=floors, variants=variants, amplitude_skew=1.1))
-
-
-@dataclass(frozen=True)
-class HardeningRecipe(RobustRecipe):
-    """The second phase of the robust branch, on every source."""
-
-    pairs: PairRecipe = field(default_factory=_build_hardening_pair_recipe)
-    learning_rate: float = 0.003
-
-
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
@@ -354,7 +339,6 @@ class Recipe:
     tuning: TuningRecipe = field(default_factory=TuningRecipe)
     refinement: RefinementRecipe = field(default_factory=RefinementRecipe)
     robust: RobustRecipe = field(default_factory=RobustRecipe)
-    hardening: HardeningRecipe = field(default_factory=HardeningRecipe)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -15,7 +15,6 @@ from a4d_export.sources import ImageSource
 from a4d_export.training import loop
 from a4d_export.training.initialization import build_trainable_sensitive_branch, freeze_branch
 from a4d_export.training.recipe import (
-    HardeningRecipe,
     PatternRecipe,
     Recipe,
     RefinementRecipe,
@@ -31,7 +30,6 @@ from a4d_export.training.trainer import Trainer
 from support import add_binary_noise, load_sample_photo, save_images
 
 TUNING = TuningRecipe(pairs_per_round=6, stages=(Stage(0, 2, 4, 512, 8),), learning_rate=0.0003)
-ROBUST = RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8)
 RECIPE = Recipe(
     rounds=2,
     validation_pair_count=8,
@@ -42,8 +40,7 @@ RECIPE = Recipe(
     sensitive=SensitiveRecipe(pairs_per_round=60, stages=(Stage(0, 60, 16, 4, 8), Stage(0.5, 10, 8, 512, 8))),
     tuning=TUNING,
     refinement=replace(TUNING, pairs=RefinementRecipe().pairs),
-    robust=ROBUST,
-    hardening=replace(ROBUST, pairs=HardeningRecipe().pairs),
+    robust=RobustRecipe(pairs_per_round=8, step_count=2, attacked_bag_count=4, clean_bag_count=8),
 )
 HELD_OUT_PHOTOS = ("astronaut", "rocket")
 
