@@ -43,11 +43,14 @@ def compile_engine(
         model = onnx.load_model_from_string(detector.read_bytes())
         if metadata.precision != "fp16":
             lower_to_fp16(model)
+        batch_limits = plan_batch_limits(max_batch, metadata.has_crops)
         if gpu == "sm75":
             replace_matrix_products(model)
+            # For a static shape, the engine would store a convolution's zeroed buffer: 60 MB for the largest view.
+            batch_limits = {height: max(limit, 2) for height, limit in batch_limits.items()}
         profiles = [
             {"image": tuple((batch, height, SIZE, 3) for batch in (1, min(16, limit), limit))}
-            for height, limit in plan_batch_limits(max_batch, metadata.has_crops).items()
+            for height, limit in batch_limits.items()
         ]
         write_atomically(
             output, build_plan(trt, model.SerializeToString(), build_engine_tag(detector, trt), gpu, profiles)
