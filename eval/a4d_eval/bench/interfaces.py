@@ -53,7 +53,9 @@ WRK_SCRIPT = """
 local requests, index = {}, 0
 function init(paths)
   for _, path in ipairs(paths) do
-    table.insert(requests, wrk.format("POST", nil, nil, io.open(path, "rb"):read("*a")))
+    local file = io.open(path, "rb")
+    table.insert(requests, wrk.format("POST", nil, nil, file:read("*a")))
+    file:close()  -- wrk cannot connect through a high file descriptor
   end
 end
 function request() index = index % #requests + 1; return requests[index] end
