@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from a4d.image.resize import SIZE
+from a4d.image.resize import SIZE, compute_resize_matrix
 from a4d.model.graph import GraphBuilder
 
 MAX_REDUCED_SIZE = 160
@@ -19,7 +19,7 @@ def add_reduction(builder: GraphBuilder, pixels: str, patch_size: int) -> str:
 
     TensorRT has no antialiased Resize, so each pass is a 1×1 convolution over the resized axis.
     """
-    weights = _compute_resize_matrix(SIZE, count_reduced_patches(patch_size) * patch_size, Image.Resampling.BILINEAR)
+    weights = compute_resize_matrix(SIZE, count_reduced_patches(patch_size) * patch_size, Image.Resampling.BILINEAR)
     for _ in range(2):
         pixels = builder.add_node(
             "Transpose", builder.add_node("Conv", pixels, weights[..., None, None]), perm=[0, 2, 1, 3]
@@ -29,9 +29,5 @@ def add_reduction(builder: GraphBuilder, pixels: str, patch_size: int) -> str:
 
 def reduce_positions(positions: np.ndarray, patch_size: int) -> np.ndarray:
     """Interpolate the patches' positional embeddings, which have a row for each patch, to the reduced image's grid."""
-    weights = _compute_resize_matrix(SIZE // patch_size, count_reduced_patches(patch_size), Image.Resampling.BICUBIC)
+    weights = compute_resize_matrix(SIZE // patch_size, count_reduced_patches(patch_size), Image.Resampling.BICUBIC)
     return np.kron(weights, weights) @ positions
-
-
-def _compute_resize_matrix(length: int, reduced_length: int, resampling: Image.Resampling) -> np.ndarray:
-    return np.asarray(Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, reduced_length), resampling))

@@ -40,6 +40,11 @@ def resize_with_pillow(frame: Pixels, mode: str, size: int = SIZE) -> Pixels:
     return np.asarray(scaled.crop((left, top, left + size, top + size)))
 
 
+def compute_resize_matrix(length: int, scaled_length: int, resampling: Image.Resampling) -> np.ndarray:
+    """Return the scaled_length×length weights of a Pillow filter, by resizing an identity matrix."""
+    return np.asarray(Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, scaled_length), resampling))
+
+
 def resize_in_fixed_point(frame: Pixels, mode: str) -> Pixels:
     """Apply the same filter with 16-bit weights, always to the columns first, as format 2 does."""
     width, height, left, top = plan_resize(frame.shape[1], frame.shape[0], mode)

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 from a4d.image.crops import compute_view_height, copy_crops, list_crop_origins
-from a4d.image.resize import SIZE, plan_boxes, plan_resize
+from a4d.image.resize import SIZE, compute_resize_matrix, plan_boxes, plan_resize
 from a4d.image.views import Preprocessing
 from a4d.model.graph import GraphBuilder, make_int64_array, make_model
 
@@ -67,7 +67,8 @@ def build_view_graph(layout: FrameLayout, preprocessing: Preprocessing, padded_h
         """Resize axis 1, and round to 8 bits."""
         if length == scaled_length == SIZE:
             return values
-        product = add_node("Conv", values, _compute_filter_weights(length, scaled_length, start)[..., None, None])
+        weights = compute_resize_matrix(length, scaled_length, Image.Resampling.BICUBIC)[start : start + SIZE]
+        product = add_node("Conv", values, weights[..., None, None])
         return add_node("Clip", add_node("Floor", add_node("Add", product, 0.5)), 0.0, 255.0)
 
     count, height, width, planar, bgr = layout
@@ -115,12 +116,6 @@ def _add_box_reduction(builder: GraphBuilder, levels: str, layout: FrameLayout, 
     # The extra 0.5 keeps an exact quotient from falling just below its integer.
     means = add_node("Floor", add_node("Div", add_node("Add", sums, area // 2 + 0.5), float(area)))
     return add_node("Reshape", means, ints(*layout._replace(height=height, width=width).shape)), height, width
-
-
-def _compute_filter_weights(length: int, scaled_length: int, start: int) -> np.ndarray:
-    """Return the 224×length bicubic matrix, by resizing an identity matrix."""
-    identity = Image.fromarray(np.eye(length, dtype=np.float32))
-    return np.asarray(identity.resize((length, scaled_length), Image.Resampling.BICUBIC))[start : start + SIZE]
 
 
 def _locate_crop_values(layout: FrameLayout, padded_height: int) -> np.ndarray:
