@@ -28,13 +28,9 @@ from a4d_export.training.rounds import generate_rounds
 from a4d_export.training.sensitive_trainer import SensitiveTrainer
 from a4d_export.training.trainer import Trainer
 
-# Each phase is named as its settings in `Recipe`, and reads the sources with these roles.
-PHASES = {
-    "robust": TRAINING_ROLES[:1],
-    "sensitive": TRAINING_ROLES[:1],
-    "tuning": TRAINING_ROLES[:2],
-    "refinement": TRAINING_ROLES,
-}
+# Each phase is named as its settings in `Recipe`, and maps to the earlier phases whose weights it continues. It reads
+# the sources of one more of TRAINING_ROLES than the phase before it.
+PHASES = {"robust": (), "sensitive": (), "tuning": ("sensitive",), "refinement": ("sensitive", "tuning")}
 VALIDATION_STREAM, ALIGNMENT_STREAM = 4, 5
 INITIALIZATION_PAIR_COUNT = 48
 
@@ -50,7 +46,10 @@ def train_network(
     sources: Mapping[str, Sequence[ImageSource]], work_directory: Path, recipe: Recipe
 ) -> ResidualNetwork:
     """`sources` is keyed by role. `work_directory` holds the caches, and each phase's log.jsonl and checkpoint."""
-    phase_sources = {phase: [source for role in roles for source in sources[role]] for phase, roles in PHASES.items()}
+    phase_sources = {
+        phase: [source for role in TRAINING_ROLES[: len(earlier_phases) + 1] for source in sources[role]]
+        for phase, earlier_phases in PHASES.items()
+    }
     for phase in PHASES:
         check_settings(work_directory, phase, phase_sources[phase], recipe)
     data = load_training_data(phase_sources["sensitive"], work_directory, recipe)
@@ -114,8 +113,9 @@ def train_branch(
 
 
 def check_settings(work_directory: Path, phase: str, sources: Sequence[ImageSource], recipe: Recipe) -> None:
-    """Refuse to resume a phase that had other settings."""
-    relevant = {name: value for name, value in asdict(recipe).items() if name == phase or name not in PHASES}
+    """Refuse to resume a phase if it, or a phase that it continues, had other settings."""
+    unrelated_phases = PHASES.keys() - {phase, *PHASES[phase]}
+    relevant = {name: value for name, value in asdict(recipe).items() if name not in unrelated_phases}
     settings = json.dumps([relevant, {source.name: (len(source.paths), source.weight) for source in sources}])
     if not (path := work_directory / phase / "settings.json").exists():
         write_atomically(path, settings.encode())

@@ -81,6 +81,11 @@ def test_training_logs_each_validation_and_refuses_other_settings(run, sources):
         assert [row["round"] for row in rows] == [1, 2] and all(np.isfinite(row["threshold"]) for row in rows)
     with pytest.raises(a4d.A4dError, match="other settings"):
         loop.train_network(sources, run[1], replace(RECIPE, seed=1))
+    changed = replace(RECIPE, sensitive=replace(RECIPE.sensitive, learning_rate=1.0))
+    loop.check_settings(run[1], "robust", sources["training"], changed)
+    for phase in ("tuning", "refinement"):
+        with pytest.raises(a4d.A4dError, match="other settings"):
+            loop.check_settings(run[1], phase, sources["training"], changed)
 
 
 @pytest.mark.slow
